@@ -1,0 +1,1 @@
+"""The front doors: tracing, and the autograd node."""

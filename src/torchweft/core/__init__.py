@@ -1,0 +1,1 @@
+"""Options, errors, traces and the private PyTorch names that Weft uses."""

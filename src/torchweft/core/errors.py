@@ -1,0 +1,13 @@
+"""The errors that Weft raises on its own account."""
+
+
+class WeftError(RuntimeError):
+    """Base of every error below."""
+
+
+class ToolchainError(WeftError):
+    """The C compiler is missing or failed, or the kernel cache cannot be used."""
+
+
+class CaptureError(WeftError):
+    """The program does something that a compiled graph cannot repeat."""

@@ -1,0 +1,1 @@
+"""ATen operators as stages of the loop IR, one file per operator family."""

@@ -1,0 +1,1 @@
+"""What Weft tells its users about a compilation."""

@@ -1,0 +1,1 @@
+"""From stages to kernels: inlining, layouts, loop order, fusion and the memory plan."""
