@@ -1,0 +1,47 @@
+"""What code generation needs to know about the processor that will run the kernels."""
+
+import dataclasses
+import functools
+import os
+
+import torch
+
+from torchweft.core.errors import ToolchainError
+
+VECTOR_WIDTHS = ("128", "256", "512")
+
+# Virtual machines often report no cache sizes. Tiles made for these fit nearly any processor.
+MODEST_L1_BYTES = 32 * 1024
+MODEST_L2_BYTES = 256 * 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    """Machine code built for one processor runs on any other with the same `identity`."""
+
+    vector_bits: int
+    l1_bytes: int
+    l2_bytes: int
+    identity: str
+
+
+def host_processor() -> Processor:
+    """This machine's processor, with the vector width of TORCHWEFT_VECTOR_BITS if that is set."""
+    width = os.environ.get("TORCHWEFT_VECTOR_BITS")
+    if not width:
+        return _detect()
+    if width not in VECTOR_WIDTHS:
+        raise ToolchainError(f"TORCHWEFT_VECTOR_BITS must be 128, 256 or 512, not {width!r}")
+    return dataclasses.replace(_detect(), vector_bits=int(width))
+
+
+@functools.cache
+def _detect() -> Processor:
+    found = torch.cpu.get_capabilities()
+    extensions = sorted(name for name, present in found.items() if present is True)
+    return Processor(
+        vector_bits=512 if found.get("avx512_f") else 256 if found.get("avx2") else 128,
+        l1_bytes=found.get("l1d_cache_size") or MODEST_L1_BYTES,
+        l2_bytes=found.get("l2_cache_size") or MODEST_L2_BYTES,
+        identity=" ".join([found["architecture"], found.get("cpu_name", ""), *extensions]),
+    )
