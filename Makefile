@@ -1,0 +1,48 @@
+# Every target sets up .venv first. ARGS goes to the target's command: make bench ARGS="mlp gru".
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: test lint demo bench conformance fuzz sanitize operators
+
+test: lint
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/finetune.py $(ARGS)
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+conformance: $(INSTALLED)
+	$(BIN)/python tools/conformance.py $(ARGS)
+
+fuzz: $(INSTALLED)
+	PYTHONPATH=tests $(BIN)/python -m programs --count 1000 $(ARGS)
+
+# Kernels form addresses for lanes they never touch, and cast out-of-range floats as eager does.
+SANITIZERS := -g -fsanitize=address,undefined -fno-sanitize=pointer-overflow,float-cast-overflow \
+	-fno-sanitize-recover=all
+
+# ASan must load before Python, and finds PyTorch's exception machinery only if that loads with it.
+sanitize: $(INSTALLED)
+	cache=$$(mktemp -d) && trap 'rm -rf "$$cache"' EXIT && \
+	preload="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" && \
+	TORCHWEFT_CACHE_DIR="$$cache" CC="$(CC) $(SANITIZERS)" ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$preload" PYTHONPATH=tests $(BIN)/python -m programs --count 200 $(ARGS)
+
+operators: $(INSTALLED)
+	$(BIN)/python tools/operator_table.py $(ARGS)
+
+# PyTorch goes first, at the version we test with; left to itself, pip would take the newest.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install torch==2.13.0
+	$(BIN)/python -m pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,21 @@
+import tempfile
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    """Give the run an empty kernel cache. xdist workers inherit it through the environment."""
+    if hasattr(config, "workerinput"):
+        return
+    cache = tempfile.TemporaryDirectory(prefix="torchweft-tests-")
+    environment = pytest.MonkeyPatch()
+    environment.setenv("TORCHWEFT_CACHE_DIR", cache.name)
+    config.add_cleanup(cache.cleanup)
+    config.add_cleanup(environment.undo)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    torch.manual_seed(0)
