@@ -8,10 +8,13 @@
 #pragma STDC FP_CONTRACT ON
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define OUTLINED static __attribute__((noinline, min_vector_width(VECTOR_BITS)))
+#define SHUFFLE __builtin_shufflevector
 #else
 #pragma GCC optimize("fp-contract=fast")
+#pragma GCC optimize("no-schedule-insns") // on Arm it hoists loads until the sums spill
 #define UNROLLED _Pragma("GCC unroll 16")
 #define OUTLINED static __attribute__((noinline, noclone))
+#define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (Indices){__VA_ARGS__})
 #endif
 #define INLINED static inline __attribute__((always_inline))
 
@@ -19,16 +22,19 @@
 
 #ifdef GEMM_F64
 typedef double Real;
+typedef int64_t Index;
 #define REAL_BYTES 8
 #define TYPED(name) name##_f64
 #else
 typedef float Real;
+typedef int32_t Index;
 #define REAL_BYTES 4
 #define TYPED(name) name##_f32
 #endif
 
 #define LANES (VECTOR_BITS / 8 / REAL_BYTES)
 typedef Real Vector __attribute__((vector_size(VECTOR_BITS / 8), aligned(REAL_BYTES), may_alias));
+typedef Index Indices __attribute__((vector_size(VECTOR_BITS / 8)));
 
 // The register tile is ROWS x VECTORS: 12 sums with 16 registers, 24 with 32.
 #if VECTOR_BITS == 512 || defined(__aarch64__)
@@ -38,32 +44,18 @@ typedef Real Vector __attribute__((vector_size(VECTOR_BITS / 8), aligned(REAL_BY
 #endif
 
 #define MIN(x, y) ((x) < (y) ? (x) : (y))
-#define MAX(x, y) ((x) > (y) ? (x) : (y))
 
-#ifndef P_DEPTH
-#define P_DEPTH 384
-#endif
-#ifndef P_BLOCK
-#define P_BLOCK 4
-#endif
-#ifndef P_BAND
-#define P_BAND 8
-#endif
-#ifndef P_PF
-#define P_PF 7
-#endif
-#ifndef P_LOC
-#define P_LOC 2
-#endif
 enum {
     ROWS = 6,
     PANEL = VECTORS * LANES,
+    PADDED_ROWS = 8, // a packed strip's height, so that each column is one aligned copy
+    BAND = 8 * ROWS, // rows of a that are packed together: a few whole cache lines
+    FEW = 4,         // a side this short makes a product a few matrix-vector products
     LINE = 64 / REAL_BYTES,
     L1_REALS = L1_BYTES / REAL_BYTES,
-    BLOCK_REALS = L2_BYTES / 8 * P_BLOCK / REAL_BYTES,
-    BAND = P_BAND * ROWS, // rows of a that are packed together
-    DEPTH = MIN(P_DEPTH, BLOCK_REALS / MAX(PANEL, BAND)),
-    FEW = 4, // a side this short makes a product a few matrix-vector products
+    L2_REALS = L2_BYTES / REAL_BYTES,
+    BLOCK_REALS = L2_REALS / 8 * 3, // the rest of L2 is for the a and c that pass through
+    DEPTH = MIN(L1_REALS / 16, BLOCK_REALS / 64),
 };
 
 typedef struct {
@@ -77,213 +69,205 @@ INLINED Matrix from(Matrix x, int64_t i, int64_t j) {
 
 INLINED Matrix transposed(Matrix x) { return (Matrix){x.at, x.col, x.row}; }
 
-INLINED int64_t round_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit * unit; }
+INLINED Vector *vectors_at(const Real *at) { return (Vector *)at; }
 
-// The step that cuts `size` into the fewest, most even pieces of about `limit` at most.
+INLINED int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+
+INLINED int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
+
+// The step that cuts `size` evenly into the fewest pieces of at most `limit`.
 INLINED int64_t even_step(int64_t size, int64_t limit, int64_t unit) {
     if (size <= limit) return size;
-    int64_t pieces = (size + limit - 1) / limit;
-    return MIN(round_up((size + pieces - 1) / pieces, unit), limit);
+    return MIN(round_up(divide_up(size, divide_up(size, limit)), unit), limit);
 }
 
-// ---- Prefetching ----
-
-// A region that is wanted soon, fetched `pace` cache lines per tile to hide behind arithmetic.
-typedef struct {
-    const Real *run;
-    int64_t runs, stride, length, done, pace;
-} Upcoming;
-
-OUTLINED Upcoming upcoming(Matrix x, int64_t rows, int64_t columns, int64_t tiles) {
-    if (rows <= 0 || columns <= 0 || (x.row != 1 && x.col != 1)) return (Upcoming){0};
-    Upcoming region = x.col == 1 ? (Upcoming){x.at, rows, x.row, columns}
-                                 : (Upcoming){x.at, columns, x.col, rows};
-    region.pace = MIN(region.runs * (region.length / LINE + 1) / tiles + 1, 32);
-    return region;
+// The last strips share the remainder: a sliver has too few sums to hide the latency of an FMA.
+INLINED int64_t strip_rows(int64_t left) {
+    if (left % ROWS == 0 || left > (ROWS - 1) * (ROWS - 1)) return ROWS;
+    return divide_up(left, divide_up(left, ROWS));
 }
 
-INLINED void fetch_some(Upcoming *region) {
-    Upcoming r = *region;
-    for (int64_t left = r.pace; left && r.runs; left--) {
-        __builtin_prefetch(r.run + r.done, 0, P_LOC);
-        r.done += LINE;
-        if (r.done > r.length) r.run += r.stride, r.runs--, r.done = 0;
-    }
-    *region = r;
-}
+// ---- Transposing in registers ----
 
-// ---- Packing ----
-
+#define LANES_2(i, f, ...) f((i), __VA_ARGS__), f((i + 1), __VA_ARGS__)
+#define LANES_4(i, ...) LANES_2(i, __VA_ARGS__), LANES_2(i + 2, __VA_ARGS__)
+#define LANES_8(i, ...) LANES_4(i, __VA_ARGS__), LANES_4(i + 4, __VA_ARGS__)
+#define LANES_16(i, ...) LANES_8(i, __VA_ARGS__), LANES_8(i + 8, __VA_ARGS__)
 #if LANES == 2
-#define EACH_LANE(f, ...) f(0, __VA_ARGS__), f(1, __VA_ARGS__)
-#else
-#define FOUR_LANES(i, f, ...) \
-    f(i, __VA_ARGS__), f(i + 1, __VA_ARGS__), f(i + 2, __VA_ARGS__), f(i + 3, __VA_ARGS__)
-#if LANES == 4
-#define EACH_LANE(...) FOUR_LANES(0, __VA_ARGS__)
+#define EACH_LANE LANES_2
+#elif LANES == 4
+#define EACH_LANE LANES_4
 #elif LANES == 8
-#define EACH_LANE(...) FOUR_LANES(0, __VA_ARGS__), FOUR_LANES(4, __VA_ARGS__)
+#define EACH_LANE LANES_8
 #else
-#define EACH_LANE(...) FOUR_LANES(0, __VA_ARGS__), FOUR_LANES(4, __VA_ARGS__), \
-                       FOUR_LANES(8, __VA_ARGS__), FOUR_LANES(12, __VA_ARGS__)
-#endif
+#define EACH_LANE LANES_16
 #endif
 
-// Within each `group` lanes, interleaves one half of x with that half of y, `unit` lanes at a time.
-#define ZIP_LANE(i, half, unit, group)                                                  \
-    ((i) / unit % 2 * LANES + (i) / group * group + half * group / 2 +                  \
-     (i) % group / (2 * unit) * unit + (i) % unit)
-#define ZIP(x, y, ...) __builtin_shufflevector(x, y, EACH_LANE(ZIP_LANE, __VA_ARGS__))
+// Within each `group` lanes, interleaves a half of x with that half of y, `unit` lanes at a time.
+#define ZIP(x, y, half, unit, group) SHUFFLE(x, y, EACH_LANE(0, ZIP_LANE, half, unit, group))
+#define ZIP_LANE(i, half, unit, group)                             \
+    (i / unit % 2 * LANES + i / group * group + half * group / 2 + \
+     i % group / (2 * unit) * unit + i % unit)
 
 // Zipping log2(n) times transposes n x n units.
-#define TRANSPOSE_UNITS(v, unit, group)                                                 \
-    UNROLLED for (int round = 1; round < group / unit; round *= 2) {                    \
-        Vector zipped[LANES];                                                           \
-        UNROLLED for (int i = 0; i < LANES; i++) {                                      \
-            int source = ZIP_LANE(i, 0, unit, group) % LANES;                           \
-            Vector x = v[source], y = v[source + group / 2];                            \
+#define TRANSPOSE_UNITS(v, unit, group)                                                       \
+    UNROLLED for (int round = 1; round < group / unit; round *= 2) {                          \
+        Vector zipped[LANES];                                                                 \
+        UNROLLED for (int i = 0; i < LANES; i++) {                                            \
+            int source = ZIP_LANE(i, 0, unit, group) % LANES;                                 \
+            Vector x = v[source], y = v[source + group / 2];                                  \
             zipped[i] = i / unit % 2 ? ZIP(x, y, 1, unit, group) : ZIP(x, y, 0, unit, group); \
-        }                                                                               \
-        UNROLLED for (int i = 0; i < LANES; i++) v[i] = zipped[i];                      \
+        }                                                                                     \
+        UNROLLED for (int i = 0; i < LANES; i++) v[i] = zipped[i];                            \
     }
 
 // In two steps because shuffles are cheapest when they stay within 128 bits or move them whole.
 INLINED void transpose(Vector v[LANES]) {
-    enum { LANES_128 = 16 / REAL_BYTES };
-    TRANSPOSE_UNITS(v, 1, LANES_128)
-    TRANSPOSE_UNITS(v, LANES_128, LANES)
+    enum { NARROW = 16 / REAL_BYTES };
+    TRANSPOSE_UNITS(v, 1, NARROW)
+    TRANSPOSE_UNITS(v, NARROW, LANES)
+}
+
+// ---- Packing ----
+
+// Copies read this many runs side by side: enough to overlap misses, few enough to stay in L1.
+enum { STREAMS = 8 };
+
+// Up to one vector of columns of b, into rows that are `width` apart.
+INLINED void pack_columns(int64_t n, int64_t k, Matrix b, Real *out, int64_t width) {
+    int64_t done = 0;
+    if (b.row == 1)
+        for (; done + LANES <= k; done += LANES) {
+            Vector v[LANES];
+            UNROLLED for (int j = 0; j < LANES; j++)
+                v[j] = *vectors_at(b.at + done + MIN(j, n - 1) * b.col);
+            transpose(v);
+            UNROLLED for (int p = 0; p < LANES; p++) *vectors_at(out + (done + p) * width) = v[p];
+        }
+    else if (b.col == 1 && n == LANES)
+        for (; done < k; done++) *vectors_at(out + done * width) = *vectors_at(b.at + done * b.row);
+    for (int64_t p = done; p < k; p++) *vectors_at(out + p * width) = (Vector){0};
+    for (int64_t j = 0; j < n; j++)
+        for (int64_t p = done; p < k; p++) out[p * width + j] = *from(b, p, j).at;
 }
 
 // Panel after panel, each k rows of PANEL columns; the last is padded to whole vectors only.
 OUTLINED void pack_panels(int64_t n, int64_t k, Matrix b, Real *packed) {
-    int64_t done = b.col == 1 ? n / PANEL * PANEL : 0;
-    for (int64_t top = 0; top < k && done; top += 8)
-        for (int64_t j = 0; j < done; j += PANEL)
-            for (int64_t p = top; p < MIN(top + 8, k); p++)
-                UNROLLED for (int v = 0; v < PANEL; v += LANES)
-                    *(Vector *)(packed + j * k + p * PANEL + v) = *(Vector *)from(b, p, j + v).at;
-
-    for (int64_t j = done; j < n; j += LANES) {
+    int64_t copied = b.col == 1 ? n / PANEL * PANEL : 0;
+    for (int64_t top = 0; top < k; top += STREAMS)
+        for (int64_t j = 0; j < copied; j += PANEL)
+            for (int64_t p = top; p < MIN(top + STREAMS, k); p++)
+                UNROLLED for (int v = 0; v < VECTORS; v++)
+                    vectors_at(packed + j * k + p * PANEL)[v] = vectors_at(b.at + p * b.row + j)[v];
+    for (int64_t j = copied; j < n; j += LANES) {
         int64_t panel = j / PANEL * PANEL, width = MIN(round_up(n - panel, LANES), PANEL);
-        int64_t lanes = MIN(n - j, LANES), p = 0;
-        Real *out = packed + panel * k + j - panel;
-        if (b.row == 1)
-            for (; p + LANES <= k; p += LANES) {
-                Vector v[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++)
-                    v[i] = *(Vector *)(b.at + p + (j + MIN(i, lanes - 1)) * b.col);
-                transpose(v);
-                UNROLLED for (int i = 0; i < LANES; i++) *(Vector *)(out + (p + i) * width) = v[i];
-            }
-        else if (b.col == 1 && lanes == LANES)
-            for (; p < k; p++) *(Vector *)(out + p * width) = *(Vector *)from(b, p, j).at;
-        for (int64_t q = p; q < k; q++) *(Vector *)(out + q * width) = (Vector){0};
-        for (int64_t i = 0; i < lanes; i++)
-            for (int64_t q = p; q < k; q++) out[q * width + i] = *from(b, q, j + i).at;
+        pack_columns(MIN(n - j, LANES), k, from(b, 0, j), packed + panel * k + j - panel, width);
     }
 }
 
-// Two middling strips beat a full one and a sliver, whose few sums cannot hide FMA latency.
-INLINED int64_t strip_rows(int64_t left) {
-    return left <= ROWS ? left : left <= ROWS + 2 ? 4 : ROWS;
-}
+// The first row packed for the strip at row i: the last strip pads upwards, to stay inside a.
+INLINED int64_t padded_top(int64_t i, int64_t m) { return MIN(i, m - PADDED_ROWS); }
 
 // Strip after strip, each column by column, from an `a` whose columns are contiguous.
 OUTLINED void pack_strips(int64_t m, int64_t k, Matrix a, Real *packed) {
-    for (int64_t left = 0; left < k; left += 8)
-        for (int64_t i = 0, rows; i < m; i += rows) {
-            rows = strip_rows(m - i);
-            for (int64_t p = left; p < MIN(left + 8, k); p++) {
-                Real *in = a.at + p * a.col + i, *out = packed + i * k + p * rows;
-                if (rows == ROWS) __builtin_memcpy(out, in, ROWS * REAL_BYTES);
-                else if (rows == 4) __builtin_memcpy(out, in, 4 * REAL_BYTES);
-                else for (int r = 0; r < rows; r++) out[r] = in[r];
-            }
-        }
+    typedef Real Column __attribute__((vector_size(PADDED_ROWS * REAL_BYTES), aligned(REAL_BYTES)));
+    for (int64_t left = 0; left < k; left += STREAMS) {
+        Column *out = (Column *)packed + left;
+        for (int64_t i = 0; i < m; i += strip_rows(m - i), out += k)
+            for (int64_t p = 0; p < MIN(k - left, STREAMS); p++)
+                out[p] = *(Column *)(a.at + (left + p) * a.col + padded_top(i, m));
+    }
 }
 
 // ---- The register tile ----
 
-// Panel number i of a block of b starts at `at + i * step`.
+// Panel i of a block of b starts at `at + i * step`, and its rows are `row` apart.
 typedef struct {
     const Real *at;
     int64_t row, step;
 } Panels;
 
 typedef struct {
-    int64_t k;
+    int64_t n, k;
+    Matrix a;
+    Panels b;
+    Matrix c;
     int accumulate;
-    Matrix a, c;
-    Upcoming next_a, next_b;
 } Strip;
 
-// The way out for sums that do not fill whole vectors of c.
-OUTLINED void scatter(int64_t rows, int64_t n, const Real *sums, Real *c, int64_t c_row,
-                      int64_t c_col, int accumulate) {
-    for (int64_t j = 0; j < n; j++)
-        for (int64_t i = 0; i < rows; i++) {
-            Real *out = c + i * c_row + j * c_col;
-            *out = accumulate ? *out + sums[i * PANEL + j] : sums[i * PANEL + j];
-        }
-}
+#define EACH_SUM(i, v) \
+    UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
 
-// Columns [first, last) of one strip of c, a tile of rows x vectors at a time.
-INLINED void sweep(int rows, int vectors, Strip *strip, const Panels *b, int64_t first,
-                   int64_t last) {
-    const Real *panel = b->at;
-    for (int64_t j = first; j < last; j += PANEL, panel += b->step) {
-        Matrix a = strip->a, c = from(strip->c, 0, j);
-        if (strip->next_a.runs) fetch_some(&strip->next_a);
-        if (strip->next_b.runs) fetch_some(&strip->next_b);
-        if (P_PF & 1 && strip->k >= 64)
-            UNROLLED for (int i = 0; i < rows; i++)
-                UNROLLED for (int v = 0; v < vectors * LANES; v += LINE)
-                    __builtin_prefetch(c.at + i * c.row + v + LINE - 1, 1);
+// Computes a strip of c, one tile of rows x vectors for each panel.
+INLINED void sweep(int rows, int vectors, const Strip *strip) {
+    const Real *panel = strip->b.at;
+    Real *c = strip->c.at;
+    int64_t k = strip->k, b_row = strip->b.row, c_row = strip->c.row;
+    for (Real *end = c + strip->n; c < end; c += PANEL, panel += strip->b.step) {
+        // Given enough arithmetic to hide behind, a cold c arrives for free.
+        if (k >= 64) EACH_SUM(i, v)
+            if (v * LANES % LINE == 0) __builtin_prefetch(c + i * c_row + v * LANES + LINE - 1, 1);
 
         Vector sums[ROWS][VECTORS];
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[i][v] = (Vector){0};
-        const Real *b_at = panel;
-        int64_t p = strip->k, b_row = b->row;
+        EACH_SUM(i, v) sums[i][v] = (Vector){0};
+        Matrix a = strip->a;
+        const Real *b = panel;
+        int64_t left = k;
         do {
-            UNROLLED for (int i = 0; i < rows; i++)
-                UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[i][v] += a.at[i * a.row] * ((const Vector *)b_at)[v];
-            a.at += a.col, b_at += b_row;
-        } while (--p);
+            EACH_SUM(i, v) sums[i][v] += a.at[i * a.row] * vectors_at(b)[v];
+            a.at += a.col, b += b_row;
+        } while (--left);
 
-        Real spill[ROWS * PANEL];
-        int direct = c.col == 1 && last - j >= vectors * LANES;
-        Real *out = direct ? c.at : spill;
-        int64_t out_row = direct ? c.row : PANEL;
-        if (direct && strip->accumulate)
-            UNROLLED for (int i = 0; i < rows; i++)
-                UNROLLED for (int v = 0; v < vectors; v++)
-                    sums[i][v] += ((Vector *)(out + i * out_row))[v];
-        UNROLLED for (int i = 0; i < rows; i++)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                ((Vector *)(out + i * out_row))[v] = sums[i][v];
-        if (!direct)
-            scatter(rows, MIN(last - j, PANEL), spill, c.at, c.row, c.col, strip->accumulate);
+        if (strip->accumulate) EACH_SUM(i, v) sums[i][v] += vectors_at(c + i * c_row)[v];
+        EACH_SUM(i, v) vectors_at(c + i * c_row)[v] = sums[i][v];
     }
 }
 
+#define EACH_HEIGHT(f, v) f(1, v) f(2, v) f(3, v) f(4, v) f(5, v) f(6, v)
 #if VECTORS == 2
-#define EACH_WIDTH(f, rows) f(rows, 1) f(rows, 2)
+#define EACH_TILE(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2)
 #else
-#define EACH_WIDTH(f, rows) f(rows, 1) f(rows, 2) f(rows, 3) f(rows, 4)
+#define EACH_TILE(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
 #endif
-#define EACH_TILE(f) \
-    EACH_WIDTH(f, 1) EACH_WIDTH(f, 2) EACH_WIDTH(f, 3) EACH_WIDTH(f, 4) EACH_WIDTH(f, 5) EACH_WIDTH(f, 6)
-#define DEFINE_SWEEP(rows, vectors)                                                            \
-    OUTLINED void sweep_##rows##x##vectors(Strip *s, const Panels *b, int64_t j, int64_t end) { \
-        sweep(rows, vectors, s, b, j, end);                                                    \
-    }
+#define DEFINE_SWEEP(rows, vectors) \
+    OUTLINED void sweep_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, strip); }
 #define LIST_SWEEP(rows, vectors) [rows][vectors] = sweep_##rows##x##vectors,
 
 EACH_TILE(DEFINE_SWEEP)
-static void (*const SWEEPS[ROWS + 1][VECTORS + 1])(Strip *, const Panels *, int64_t, int64_t) = {
-    EACH_TILE(LIST_SWEEP)};
+static void (*const SWEEPS[ROWS + 1][VECTORS + 1])(const Strip *) = {EACH_TILE(LIST_SWEEP)};
+
+// Moves sums, whose rows are PANEL apart, to a part of c that is not whole vectors.
+INLINED void scatter(int64_t m, int64_t n, const Real *sums, Matrix c, int accumulate) {
+    typedef Real Piece __attribute__((vector_size(16), aligned(REAL_BYTES)));
+    int64_t j = 0, piece = 16 / REAL_BYTES;
+    for (; c.col == 1 && j + piece <= n; j += piece)
+        for (int64_t i = 0; i < m; i++) {
+            Piece *out = (Piece *)from(c, i, j).at, sum = *(Piece *)(sums + i * PANEL + j);
+            *out = accumulate ? *out + sum : sum;
+        }
+    for (; j < n; j++)
+        for (int64_t i = 0; i < m; i++) {
+            Real *out = from(c, i, j).at, sum = sums[i * PANEL + j];
+            *out = accumulate ? *out + sum : sum;
+        }
+}
+
+OUTLINED void sweep_through_buffer(int64_t rows, int64_t vectors, const Strip *strip) {
+    _Alignas(64) Real sums[ROWS * PANEL];
+    Strip tile = {PANEL, strip->k, strip->a, strip->b, {sums, PANEL, 1}, 0};
+    for (int64_t j = 0; j < strip->n; j += PANEL, tile.b.at += tile.b.step) {
+        SWEEPS[rows][vectors](&tile);
+        scatter(rows, MIN(strip->n - j, PANEL), sums, from(strip->c, 0, j), strip->accumulate);
+    }
+}
+
+// The strip is either whole panels or less than one.
+INLINED void multiply_strip(int64_t rows, Strip *strip, Matrix a, Real *c) {
+    int64_t vectors = MIN(divide_up(strip->n, LANES), VECTORS);
+    strip->a = a, strip->c.at = c;
+    if (strip->c.col == 1 && strip->n % LANES == 0) SWEEPS[rows][vectors](strip);
+    else sweep_through_buffer(rows, vectors, strip);
+}
 
 // ---- Blocking ----
 
@@ -291,116 +275,125 @@ typedef struct {
     int64_t m, n, k;
     Matrix a, b, c;
     int accumulate;
-    Real *workspace;
+    Real *workspace; // a block of b, then a band of a
 } Product;
 
 typedef enum { PACKED, TO_PACK, IN_PLACE } Source;
 
-OUTLINED void multiply_blocks(const Product *x, Source source) {
-    int64_t m = x->m, n = x->n, k = x->k;
-    int64_t depth = even_step(k, source == IN_PLACE && k * x->b.row > BLOCK_REALS ? 16 : DEPTH, LINE);
-    int64_t width = even_step(n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
-    int pack_a = x->a.row == 1 && depth * x->a.col > L1_REALS && n > PANEL;
-    int large = m * k + k * n > BLOCK_REALS;
+// Adds what the k x n block of b at row p and column j contributes to c.
+INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k,
+                            Source source, int pack_a) {
     Real *packed_b = x->workspace, *packed_a = packed_b + BLOCK_REALS;
-    Strip strip;
-    strip.next_a.runs = strip.next_b.runs = 0;
+    int64_t whole = n / PANEL * PANEL, edge_width = round_up(n - whole, LANES);
+    Panels panels = {packed_b, PANEL, k * PANEL}, last = {packed_b + whole * k, edge_width, 0};
+    Matrix b = from(x->b, p, j);
+    if (source == PACKED) {
+        panels = (Panels){x->b.at + j * x->k + p * PANEL, PANEL, x->k * PANEL};
+        last.at = x->b.at + (j + whole) * x->k + p * edge_width;
+    } else if (source == IN_PLACE) {
+        panels = (Panels){b.at, b.row, PANEL};
+        if (n % LANES == 0) last = (Panels){b.at + whole, b.row, 0};
+        else pack_panels(n - whole, k, from(b, 0, whole), packed_b + whole * k);
+    } else {
+        pack_panels(n, k, b, packed_b);
+    }
 
-    for (int64_t p = 0; p < k; p += depth)
-        for (int64_t j = 0; j < n; j += width) {
-            int64_t kc = MIN(k - p, depth), nc = MIN(n - j, width);
-            int64_t full = nc / PANEL * PANEL, edge_vectors = (nc - full + LANES - 1) / LANES;
-            int64_t panels = (nc + PANEL - 1) / PANEL;
-            Panels body = {packed_b, PANEL, kc * PANEL};
-            Panels edge = {packed_b + full * kc, edge_vectors * LANES};
-            if (source == PACKED) {
-                body = (Panels){x->b.at + j * k + p * PANEL, PANEL, k * PANEL};
-                edge.at = x->b.at + (j + full) * k + p * edge.row;
-            } else if (source == IN_PLACE) {
-                body = (Panels){from(x->b, p, j).at, x->b.row, PANEL};
-                if (nc % LANES == 0) edge = (Panels){body.at + full, body.row};
-                else pack_panels(nc - full, kc, from(x->b, p, j + full), packed_b + full * kc);
-            } else {
-                pack_panels(nc, kc, from(x->b, p, j), packed_b);
-                int64_t next_j = j + nc < n ? j + nc : 0, next_p = next_j ? p : p + kc;
-                if (P_PF & 2 && large)
-                strip.next_b = upcoming(from(x->b, next_p, next_j), MIN(k - next_p, depth),
-                                        MIN(n - next_j, width), panels * (m / ROWS + 1));
-            }
-
-            strip.k = kc, strip.accumulate = x->accumulate || p;
-            for (int64_t top = 0, band; top < m; top += band) {
-                band = m - top <= BAND + 2 ? m - top : BAND;
-                if (pack_a) pack_strips(band, kc, from(x->a, top, p), packed_a);
-                if (P_PF & 4 && large && x->a.row == 1)
-                    strip.next_a = upcoming(from(x->a, top + band, p), MIN(m - top - band, BAND), kc, panels * (BAND / ROWS));
-                for (int64_t i = 0, rows; i < band; i += rows) {
-                    rows = strip_rows(band - i);
-                    strip.a = pack_a ? (Matrix){packed_a + i * kc, 1, rows} : from(x->a, top + i, p);
-                    strip.c = from(x->c, top + i, j);
-                    if (P_PF & 4 && large && x->a.row != 1)
-                        strip.next_a = upcoming(from(x->a, top + i + rows, p), MIN(m - top - i - rows, ROWS), kc, panels);
-                    if (full) SWEEPS[rows][VECTORS](&strip, &body, 0, full);
-                    if (edge_vectors) SWEEPS[rows][edge_vectors](&strip, &edge, full, nc);
-                }
-            }
+    Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p};
+    Strip edge = {n - whole, k, x->a, last, x->c, x->accumulate || p};
+    for (int64_t top = 0, m; top < x->m; top += m) {
+        m = x->m - top < BAND + BAND / 2 ? x->m - top : BAND;
+        if (pack_a) pack_strips(m, k, from(x->a, top, p), packed_a);
+        Real *packed_strip = packed_a;
+        for (int64_t i = 0, rows; i < m; i += rows, packed_strip += k * PADDED_ROWS) {
+            rows = strip_rows(m - i);
+            Matrix a = pack_a ? (Matrix){packed_strip + i - padded_top(i, m), 1, PADDED_ROWS}
+                              : from(x->a, top + i, p);
+            Real *c = from(x->c, top + i, j).at;
+            if (body.n) multiply_strip(rows, &body, a, c);
+            if (edge.n) multiply_strip(rows, &edge, a, c + whole * x->c.col);
         }
+    }
+}
+
+OUTLINED void multiply_blocks(const Product *x, Source source) {
+    // Operands are read in place while the memory they span is too little to thrash a cache.
+    // The more often one is read, the sooner a copy pays.
+    int64_t a_span = MIN(x->k, DEPTH) * x->a.col, b_span = x->k * x->b.row;
+    int pack_a = x->a.row == 1 && x->m >= PADDED_ROWS &&
+                 a_span > (x->n > 4 * PANEL ? L1_REALS : L2_REALS / 2);
+    // Each block repacks a, so make blocks shallower and wider.
+    int64_t depth = pack_a ? DEPTH / 2 : DEPTH;
+    if (source == TO_PACK && x->b.col == 1) {
+        if (b_span <= (x->m > 12 * ROWS ? L1_REALS : BLOCK_REALS)) source = IN_PLACE;
+        // With little reuse, stream a large b a few rows at a time.
+        else if (x->m <= 2 * ROWS) source = IN_PLACE, depth = MIN(STREAMS * MIN(x->m, 4), depth);
+    }
+    depth = even_step(x->k, depth, STREAMS);
+    int64_t width = even_step(x->n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
+    for (int64_t p = 0; p < x->k; p += depth)
+        for (int64_t j = 0; j < x->n; j += width)
+            multiply_block(x, p, j, MIN(x->n - j, width), MIN(x->k - p, depth), source, pack_a);
+}
+
+// The dot products of up to LANES contiguous rows of a with one contiguous column.
+INLINED void dot_rows(int64_t m, int64_t k, Matrix a, const Real *column, Real dots[LANES]) {
+    Vector sums[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) sums[i] = (Vector){0};
+    int64_t p = 0;
+    for (; p + LANES <= k; p += LANES)
+        UNROLLED for (int i = 0; i < LANES; i++)
+            sums[i] += *vectors_at(a.at + MIN(i, m - 1) * a.row + p) * *vectors_at(column + p);
+    transpose(sums);
+    UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
+    *vectors_at(dots) = sums[0];
+    for (; p < k; p++)
+        for (int64_t i = 0; i < m; i++) dots[i] += a.at[i * a.row + p] * column[p];
 }
 
 // For a few columns of b and contiguous rows of a: vectors run along k, so no lane is idle.
 OUTLINED void multiply_by_dots(const Product *x) {
     for (int64_t p = 0; p < x->k; p += BLOCK_REALS / FEW) {
-        int64_t kc = MIN(x->k - p, BLOCK_REALS / FEW);
-        Matrix a = from(x->a, 0, p), b = from(x->b, p, 0);
+        int64_t k = MIN(x->k - p, BLOCK_REALS / FEW);
+        Matrix b = from(x->b, p, 0);
         if (b.row != 1) {
             for (int64_t j = 0; j < x->n; j++)
-                for (int64_t q = 0; q < kc; q++) x->workspace[j * kc + q] = *from(b, q, j).at;
-            b = (Matrix){x->workspace, 1, kc};
+                for (int64_t q = 0; q < k; q++) x->workspace[j * k + q] = *from(b, q, j).at;
+            b = (Matrix){x->workspace, 1, k};
         }
-        for (int64_t top = 0; top < x->m; top += LANES)
+        for (int64_t i = 0; i < x->m; i += LANES)
             for (int64_t j = 0; j < x->n; j++) {
-                int64_t rows = MIN(x->m - top, LANES), q = 0;
-                const Real *row[LANES], *column = from(b, 0, j).at;
-                Vector sums[LANES];
-                UNROLLED for (int i = 0; i < LANES; i++)
-                    row[i] = from(a, top + MIN(i, rows - 1), 0).at, sums[i] = (Vector){0};
-                for (; q + LANES <= kc; q += LANES)
-                    UNROLLED for (int i = 0; i < LANES; i++)
-                        sums[i] += *(Vector *)(row[i] + q) * *(Vector *)(column + q);
-                transpose(sums);
-                UNROLLED for (int i = 1; i < LANES; i++) sums[0] += sums[i];
+                int64_t rows = MIN(x->m - i, LANES);
                 Real dots[LANES];
-                *(Vector *)dots = sums[0];
-                for (; q < kc; q++)
-                    for (int64_t i = 0; i < rows; i++) dots[i] += a.at[(top + i) * a.row + q] * column[q];
-                scatter(1, rows, dots, from(x->c, top, j).at, 0, x->c.row, x->accumulate || p);
+                dot_rows(rows, k, from(x->a, i, p), from(b, 0, j).at, dots);
+                scatter(1, rows, dots, transposed(from(x->c, i, j)), x->accumulate || p);
             }
     }
 }
 
-static void multiply(Product x, Source source) {
-    if (x.m <= 0 || x.n <= 0) return;
-    if (x.k <= 0) {
-        for (int64_t i = 0; i < x.m && !x.accumulate; i++)
-            __builtin_memset(from(x.c, i, 0).at, 0, x.n * REAL_BYTES);
-        return;
-    }
-    if (source == PACKED) return multiply_blocks(&x, PACKED);
+INLINED int suits_dots(const Product *x) {
+    return x->n <= FEW && x->a.col == 1 && x->k >= 2 * LANES * x->n;
+}
 
-    Product flipped = {x.n, x.m, x.k, transposed(x.b), transposed(x.a), transposed(x.c),
-                       x.accumulate, x.workspace};
-    if (x.n <= FEW && x.a.col == 1 && x.k >= 2 * LANES * x.n) return multiply_by_dots(&x);
-    if (x.m <= FEW && x.b.row == 1 && x.k >= 2 * LANES * x.m) return multiply_by_dots(&flipped);
-    if (x.n <= FEW && x.a.row == 1 && x.m > x.n) x = flipped;
-    int in_place = x.b.col == 1 && (x.m <= 2 * ROWS || x.k * x.b.row <= L1_REALS);
-    multiply_blocks(&x, in_place ? IN_PLACE : TO_PACK);
+OUTLINED void multiply(const Product *x, Source source) {
+    if (x->m == 0 || x->n == 0) return;
+    Product flipped = {x->n, x->m, x->k, transposed(x->b), transposed(x->a), transposed(x->c),
+                       x->accumulate, x->workspace};
+    if (x->k == 0) {
+        for (int64_t i = 0; i < x->m && !x->accumulate; i++)
+            __builtin_memset(from(x->c, i, 0).at, 0, x->n * REAL_BYTES);
+    } else if (source == PACKED) multiply_blocks(x, PACKED);
+    else if (suits_dots(x)) multiply_by_dots(x);
+    else if (suits_dots(&flipped)) multiply_by_dots(&flipped);
+    else if (x->n <= FEW && x->m > x->n && x->a.row == 1) multiply_blocks(&flipped, TO_PACK);
+    else multiply_blocks(x, TO_PACK);
 }
 
 void TYPED(gemm)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row, int64_t a_col,
                  const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
                  int accumulate, void *workspace) {
-    multiply((Product){m, n, k, {(Real *)a, a_row, a_col}, {(Real *)b, b_row, b_col},
-                       {c, c_row, 1}, accumulate, workspace}, TO_PACK);
+    Product x = {m, n, k, {(Real *)a, a_row, a_col}, {(Real *)b, b_row, b_col}, {c, c_row, 1},
+                 accumulate, workspace};
+    multiply(&x, TO_PACK);
 }
 
 void TYPED(pack)(int64_t n, int64_t k, const Real *b, int64_t b_row, int64_t b_col, Real *packed,
@@ -412,7 +405,8 @@ void TYPED(pack)(int64_t n, int64_t k, const Real *b, int64_t b_row, int64_t b_c
 void TYPED(gemm_packed)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row,
                         int64_t a_col, const Real *packed, Real *c, int64_t c_row, int accumulate,
                         void *workspace) {
-    // A lone panel is an ordinary matrix, which opens the narrow paths to it.
-    multiply((Product){m, n, k, {(Real *)a, a_row, a_col}, {(Real *)packed, round_up(n, LANES), 1},
-                       {c, c_row, 1}, accumulate, workspace}, n <= FEW && n <= PANEL ? TO_PACK : PACKED);
+    Product x = {m, n, k, {(Real *)a, a_row, a_col}, {(Real *)packed, round_up(n, LANES), 1},
+                 {c, c_row, 1}, accumulate, workspace};
+    // A lone panel is also an ordinary matrix, which opens the narrow paths to it.
+    multiply(&x, n <= FEW ? TO_PACK : PACKED);
 }
