@@ -1,0 +1,23 @@
+"""Weft, a training compiler for PyTorch."""
+
+from torchweft._api import (
+    compile,
+    explain,
+    last_backward_traces,
+    last_traces,
+    register_effect,
+    register_lowering,
+)
+from torchweft.core.errors import CaptureError, ToolchainError, WeftError
+
+__all__ = [
+    "CaptureError",
+    "ToolchainError",
+    "WeftError",
+    "compile",
+    "explain",
+    "last_backward_traces",
+    "last_traces",
+    "register_effect",
+    "register_lowering",
+]

@@ -46,7 +46,7 @@ class Routine:
     def __init__(self, library, suffix):
         self.dtype = np.dtype(np.float32 if suffix == "f32" else np.float64)
         self.gemm, self.pack, self.gemm_packed = (
-            getattr(library, f"{name}_{suffix}") for name in ("gemm", "pack", "gemm_packed")
+            getattr(library, f"{name}_{suffix}") for name in ("gemm", "gemm_pack", "gemm_packed")
         )
         self.random = np.random.default_rng(0)
 

@@ -11,3 +11,7 @@ class ToolchainError(WeftError):
 
 class CaptureError(WeftError):
     """The program does something that a compiled graph cannot repeat."""
+
+
+class Untraceable(Exception):
+    """Never reaches the user: a front door runs the graph in PyTorch, or raises `CaptureError`."""

@@ -396,8 +396,8 @@ void TYPED(gemm)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row, 
     multiply(&x, TO_PACK);
 }
 
-void TYPED(pack)(int64_t n, int64_t k, const Real *b, int64_t b_row, int64_t b_col, Real *packed,
-                 int64_t first, int64_t last) {
+void TYPED(gemm_pack)(int64_t n, int64_t k, const Real *b, int64_t b_row, int64_t b_col,
+                      Real *packed, int64_t first, int64_t last) {
     Matrix columns = from((Matrix){(Real *)b, b_row, b_col}, 0, first);
     pack_panels(MIN(last, n) - first, k, columns, packed + first * k);
 }

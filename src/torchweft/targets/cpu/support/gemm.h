@@ -1,7 +1,7 @@
 // Single-threaded matrix products. Sizes and strides count elements; any are allowed, even 0.
 //
 // gemm_T         c[i*c_row + j] (+)= sum over p of a[i*a_row + p*a_col] * b[p*b_row + j*b_col]
-// pack_T         packs columns [first, last) of the k x n matrix b; first is a multiple of 64,
+// gemm_pack_T    packs columns [first, last) of the k x n matrix b; first is a multiple of 64,
 //                last is one too or is n; `packed` holds k * roundup(n, 64) elements
 // gemm_packed_T  gemm_T with all of b packed beforehand
 //
@@ -14,8 +14,8 @@
     void gemm_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,              \
                        int64_t a_col, const T *b, int64_t b_row, int64_t b_col, T *c,           \
                        int64_t c_row, int accumulate, void *workspace);                         \
-    void pack_##suffix(int64_t n, int64_t k, const T *b, int64_t b_row, int64_t b_col,          \
-                       T *packed, int64_t first, int64_t last);                                 \
+    void gemm_pack_##suffix(int64_t n, int64_t k, const T *b, int64_t b_row, int64_t b_col,     \
+                            T *packed, int64_t first, int64_t last);                            \
     void gemm_packed_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,       \
                               int64_t a_col, const T *packed, T *c, int64_t c_row,              \
                               int accumulate, void *workspace);

@@ -1,0 +1,97 @@
+"""The public functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from torchweft.capture.backend import Backend
+from torchweft.core import private
+from torchweft.core.options import Options
+from torchweft.core.records import Compilation, Trace
+from torchweft.core.registry import registry
+from torchweft.report.report import Report
+
+F = TypeVar("F", bound=Callable[..., Any])
+_RECORDS = "_weft_backend"
+
+
+def compile(
+    fn_or_module: Any, *, dynamic: bool | None = None, fullgraph: bool = False, **options: Any
+) -> Any:
+    """`torch.compile(backend="weft")` that remembers what it compiled, for `explain`."""
+    backend = Backend(Options.parse(options))
+    compiled = torch.compile(fn_or_module, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
+    vars(compiled)[_RECORDS] = backend
+    return compiled
+
+
+def _compilations(compiled: Any) -> list[Compilation]:
+    backend = getattr(compiled, _RECORDS, None)
+    if backend is None:
+        raise TypeError(
+            f"{type(compiled).__name__} did not come from torchweft.compile. For what "
+            "torch.compile compiled, call explain() with no argument."
+        )
+    return backend.compilations
+
+
+def explain(compiled: Any = None) -> Report:
+    """What Weft made of `compiled`, or with no argument, of everything in this process."""
+    return Report(registry().compilations if compiled is None else _compilations(compiled))
+
+
+def last_traces(compiled: Any) -> list[Trace]:
+    """Each stage of the forward that was compiled last, from the captured graph to the C."""
+    return [trace for last in _compilations(compiled)[-1:] for trace in last.forward.traces]
+
+
+def last_backward_traces(compiled: Any) -> list[Trace]:
+    """Each stage of the backward that was compiled last. One is compiled when it first runs."""
+    backwards = [
+        graph for compilation in _compilations(compiled) for graph in compilation.backwards
+    ]
+    return list(backwards[-1].traces) if backwards else []
+
+
+def _overload(op: Any) -> private.OpOverload:
+    if isinstance(op, private.OpOverloadPacket) and op.overloads() == ["default"]:
+        return op.default
+    op = getattr(op, "_opoverload", op)
+    if not isinstance(op, private.OpOverload):
+        raise TypeError(
+            f"expected one operator, such as torch.ops.library.name.default, not {op!r}"
+        )
+    return op
+
+
+def _require_no_alias(op: private.OpOverload, role: str) -> None:
+    schema = op._schema
+    if any(value.alias_info for value in (*schema.arguments, *schema.returns)):
+        raise ValueError(f"{op} writes to or aliases an argument, so it cannot {role}")
+
+
+def register_effect(op: Any) -> None:
+    """Declares that `op` has an effect: it runs exactly once per call, in program order."""
+    overload = _overload(op)
+    _require_no_alias(overload, "be an ordered effect")
+    if private.declared_effect(overload) is None:
+        private.declare_effect(overload, torch.library.EffectType.ORDERED)
+
+
+def register_lowering(op: Any) -> Callable[[F], F]:
+    """A decorator for a function that computes `op` from other operators, which Weft then fuses.
+
+    It gets the operator's arguments, and may return `NotImplemented` to leave a case to PyTorch.
+    Gradients still come from the operator's own formula.
+    """
+    overload = _overload(op)
+    _require_no_alias(overload, "be given a lowering")
+
+    def register(lowering: F) -> F:
+        registry().lowerings[overload] = lowering
+        return lowering
+
+    return register

@@ -1,0 +1,109 @@
+"""Makes a program with views and writes functional, by following each tensor to its storage.
+
+A storage has a root: the node for the tensor that it was made for, as it stands now. A write makes
+a new root, after which every view is taken again from that.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchweft.core import graph
+from torchweft.core.errors import Untraceable
+from torchweft.core.graph import TensorType
+from torchweft.core.symbolic import frozen
+
+aten = torch.ops.aten
+Geometry = tuple[Any, ...]
+
+
+def geometry(tensor: Tensor) -> Geometry:
+    """All that tells one view of a storage from another."""
+    numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
+    return (*map(frozen, numbers), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+@dataclass(eq=False)
+class Storage:
+    handle: torch.UntypedStorage
+    """Held so that its address, which identifies it, is not used again."""
+    root: Node
+    kind: TensorType
+    offset: Any
+    geometry: Geometry
+    source: Node | None
+    """The placeholder, if the storage is an input's."""
+    views: dict[Geometry, Node] = field(default_factory=dict)
+
+    @property
+    def is_written(self) -> bool:
+        return self.source is not None and self.root is not self.source
+
+    def place_of(self, tensor: Tensor) -> tuple[Any, Any]:
+        """The strides and the offset from the root of a view that reads elements as the root does."""
+        if geometry(tensor)[-3:] != self.geometry[-3:]:
+            raise Untraceable("a tensor is written or returned through a view of another type")
+        return tuple(tensor.stride()), tensor.storage_offset() - self.offset
+
+
+class Storages:
+    """`emit(target, args, type)` adds a node to the graph."""
+
+    def __init__(self, emit: Callable[..., Node]) -> None:
+        self._emit = emit
+        self._by_address: dict[int, Storage] = {}
+
+    def find(self, tensor: Tensor) -> Storage | None:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise Untraceable(f"a tensor is sparse, nested or quantized ({tensor.layout})")
+        return self._by_address.get(tensor.untyped_storage()._cdata)
+
+    def of(self, tensor: Tensor) -> Storage:
+        if (storage := self.find(tensor)) is None:
+            raise Untraceable("a tensor was made without PyTorch's dispatcher")
+        return storage
+
+    def define(self, tensor: Tensor, node: Node) -> None:
+        """Notes that `node` computes `tensor`, which is new or a view."""
+        if storage := self.find(tensor):
+            node.meta["view"] = True
+            storage.views.setdefault(geometry(tensor), node)
+        else:
+            self._start(tensor, node)
+
+    def _start(self, tensor: Tensor, node: Node) -> None:
+        handle, shape = tensor.untyped_storage(), geometry(tensor)
+        source = node if node.op == "placeholder" else None
+        kind, offset = TensorType.of(tensor), tensor.storage_offset()
+        self._by_address[handle._cdata] = Storage(
+            handle, node, kind, offset, shape, source, {shape: node}
+        )
+
+    def read(self, tensor: Tensor) -> Node:
+        storage, shape = self.of(tensor), geometry(tensor)
+        if shape not in storage.views:
+            args = storage.root, tuple(tensor.shape), *storage.place_of(tensor)
+            self.define(tensor, self._emit(graph.strided_view, args, TensorType.of(tensor)))
+        return storage.views[shape]
+
+    def write(self, tensor: Tensor, value: Node) -> None:
+        """`value` has the shape of `tensor`."""
+        storage, shape, kind = self.of(tensor), geometry(tensor), TensorType.of(tensor)
+        if value.meta["type"].dtype != tensor.dtype:
+            value = self._emit(aten._to_copy.default, (value,), kind, {"dtype": tensor.dtype})
+        if shape == storage.geometry:
+            root = self._emit(aten.clone.default, (value,), kind)
+        elif 0 in map(frozen, storage.kind.shape) and 0 not in map(frozen, tensor.shape):
+            if storage.source:
+                raise Untraceable("an input is resized")
+            return self._start(tensor, self._emit(aten.clone.default, (value,), kind))
+        else:
+            args = storage.root, value, *storage.place_of(tensor)
+            root = self._emit(graph.strided_scatter, args, storage.kind)
+        storage.root, storage.views = root, {storage.geometry: root}

@@ -1,0 +1,206 @@
+"""The `torch.compile` backend: from Dynamo's graph to a compiled function."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from torchweft.capture.compiled import CompiledFunction, InputsOverlap
+from torchweft.capture.joint import Argument
+from torchweft.capture.tracing import Tracer
+from torchweft.core import private
+from torchweft.core.errors import Untraceable
+from torchweft.core.options import Options
+from torchweft.core.records import Compilation
+from torchweft.core.registry import registry
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FOLDER = str(Path(torch.__file__).parent)
+_OVERLAP = "an input that is written shares memory with another"
+
+
+def backend(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="weft")` calls."""
+    if mode not in (None, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
+        raise ValueError(f"Weft has no mode {mode!r}")
+    return Backend(Options.parse(options or {}))(graph, inputs)
+
+
+class Backend:
+    """A backend that remembers what it compiled."""
+
+    __name__ = "weft"
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.compilations: list[Compilation] = []
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        lines = [line for node in graph.graph.nodes if (line := _user_line(node))]
+        compilation = Compilation(cause=f"a graph that starts at {lines[0] if lines else '?'}")
+        program = _Program(graph, self.options)
+
+        def in_pytorch(reason: object) -> Callable[..., Any]:
+            entry = f"{compilation.cause}, because {reason}"
+            if entry not in compilation.forward.fallbacks:
+                compilation.forward.fallbacks.append(entry)
+            return program.eager
+
+        try:
+            fake_mode, arguments = _describe(graph, inputs)
+            compiled = CompiledFunction(
+                program, arguments, fake_mode, self.options, compilation, compilation.forward
+            )
+        except Untraceable as cause:
+            return in_pytorch(cause)
+        finally:
+            self.compilations.append(compilation)
+            registry().compilations.append(compilation)
+
+        def run(*args: Any) -> Any:
+            try:
+                outputs = compiled(*args)
+            except InputsOverlap:
+                return in_pytorch(_OVERLAP)(*args)
+            return program.nested(outputs)
+
+        return run
+
+
+def _user_line(node: Node) -> str | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    return ":".join(own[-1]) if own else None
+
+
+def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:
+    """Dynamo's own examples have the symbolic sizes, which its guards are written in."""
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise Untraceable("forward-mode differentiation is on")
+    context = private.TracingContext.try_get()
+    fake_mode = (
+        context.fake_mode if context else private.FakeTensorMode(shape_env=private.ShapeEnv())
+    )
+    arguments = []
+    for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        example = node.meta.get("example_value", real) if context else real
+        if not isinstance(real, Tensor):
+            arguments.append(Argument(example))
+            continue
+        if type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(
+            real, private.FakeTensor
+        ):
+            if not private.is_traceable_wrapper_subclass(real):
+                raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
+        numbers = [_float_of(user) for user in node.users]
+        number = next((n for n in numbers if n is not None), None)
+        arguments.append(Argument(example, real.requires_grad, real.is_leaf, number))
+        if _hinted_layout(example) != _hinted_layout(real):
+            raise Untraceable("the shape or the strides of an input are changed")
+    return fake_mode, arguments
+
+
+def _hinted_layout(tensor: Tensor) -> list[Any]:
+    if tensor.layout is not torch.strided:
+        return []
+    sizes = (*tensor.shape, *tensor.stride())
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
+def _float_of(node: Node) -> Any:
+    """Dynamo passes a Python float as a tensor, which this node turns back into the float."""
+    value = node.meta.get("example_value")
+    is_float = node.target == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint()
+    return value if is_float else None
+
+
+class _Program:
+    """Dynamo's graph as a function of flat inputs and outputs."""
+
+    def __init__(self, graph: GraphModule, options: Options) -> None:
+        self._graph, self._autocast_type = graph, options.autocast_type
+        self._structure: Any = None
+        self._is_flat = False
+
+    def _autocast(self) -> Any:
+        return (
+            torch.autocast("cpu", self._autocast_type)
+            if self._autocast_type
+            else contextlib.nullcontext()
+        )
+
+    def __call__(self, tracer: Tracer, inputs: Sequence[Any]) -> Sequence[Any]:
+        with self._autocast():
+            outputs = _Interpreter(self._graph, tracer).run(*inputs, enable_io_processing=False)
+        flat, self._structure = tree_flatten(outputs)
+        self._is_flat = (
+            isinstance(outputs, tuple | list)
+            and self._structure.num_children == len(flat)
+            and all(a is b for a, b in zip(outputs, flat, strict=True))
+        )
+        return flat
+
+    def nested(self, outputs: list[Any]) -> Any:
+        return tuple(outputs) if self._is_flat else tree_unflatten(outputs, self._structure)
+
+    def eager(self, *args: Any) -> Any:
+        with self._autocast():
+            return self._graph(*args)
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, graph: GraphModule, tracer: Tracer) -> None:
+        super().__init__(graph)
+        self.extra_traceback, self._tracer = False, tracer
+
+    def run_node(self, node: Node) -> Any:
+        if line := _user_line(node):
+            self._tracer.move_to(line)
+        shape_env = self._tracer.recorder.fake_mode.shape_env
+        number = _float_of(node)
+        if number is not None and number.node.shape_env is shape_env:
+            return number
+        result = super().run_node(node)
+        if (
+            any(
+                symbol in shape_env.var_to_range
+                for symbol in node.meta.get("unbacked_bindings") or ()
+            )
+            and private.TracingContext.try_get()
+        ):
+            rebind_unbacked(shape_env, node, result)
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.higher_order.tag_activation_checkpoint:
+            if isinstance(target, private.HigherOrderOperator) and target.name() in _HOLD_GRAPHS:
+                raise Untraceable(f"{target.name()} holds a graph of its own")
+            return super().call_function(target, args, kwargs)
+        with self._tracer.checkpoint():
+            return _Interpreter(args[0], self._tracer).run(*args[1:])
+
+
+_HOLD_GRAPHS = (
+    "cond",
+    "while_loop",
+    "scan",
+    "associative_scan",
+    "map_impl",
+    "flex_attention",
+    "invoke_subgraph",
+)

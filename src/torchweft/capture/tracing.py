@@ -1,0 +1,156 @@
+"""One run of a function on fake tensors, and of its backward, under the recorder."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Graph
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torchweft.capture import subclasses
+from torchweft.capture.recorder import Recorder
+from torchweft.core import private
+from torchweft.core.errors import Untraceable
+from torchweft.core.graph import TensorType
+from torchweft.core.options import Options
+from torchweft.core.symbolic import frozen
+
+_CANNOT_BE_FAKED = (
+    private.DataDependentOutputException,
+    private.DynamicOutputShapeException,
+    private.UnsupportedFakeTensorException,
+    private.UnsupportedOperatorException,
+    private.GuardOnDataDependentSymNode,
+)
+
+
+class _Fresh(torch.autograd.Function):
+    """Makes a tensor that needs a gradient and, not being a leaf, may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        return make()
+
+
+class Tracer:
+    """Whoever runs the program keeps `line` current, and marks checkpointed regions."""
+
+    def __init__(self, fake_mode: Any, options: Options) -> None:
+        self.recorder = Recorder(fake_mode, options, self._tags)
+        self.line = "?"
+        self.reach: dict[Any, int] | None = None
+        """During the backward: for each autograd node, a bit for each output that leads to it."""
+        self._checkpoint: int | None = None
+        self._regions = itertools.count()
+        self._sequence: list[int] = []
+        self._lines: list[str] = []
+
+    def _tags(self) -> dict[str, Any]:
+        tags: dict[str, Any] = {"line": self.line}
+        node = private.current_autograd_node()
+        if node is not None and self._lines:
+            tags["line"] = self._lines[bisect.bisect_right(self._sequence, node._sequence_nr()) - 1]
+        if self.reach is not None:
+            tags["backward"] = self.reach.get(node, -1)
+        elif self._checkpoint is not None:
+            tags["checkpoint"] = self._checkpoint
+        return tags
+
+    def move_to(self, line: str) -> None:
+        """Autograd nodes made from now on belong to `line`, and so does their backward."""
+        self.line = line
+        self._sequence.append(private.next_autograd_sequence_number())
+        self._lines.append(line)
+
+    @contextlib.contextmanager
+    def checkpoint(self) -> Iterator[None]:
+        outer = self._checkpoint
+        self._checkpoint = next(self._regions) if outer is None else outer
+        yield
+        self._checkpoint = outer
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        fake_mode = self.recorder.fake_mode
+        torch.clear_autocast_cache()
+        try:
+            with fake_mode, private.enable_python_dispatcher(), self.recorder:
+                yield
+        except _CANNOT_BE_FAKED as error:
+            raise Untraceable(f"an operator needs the values of its tensors ({error})") from error
+        finally:
+            torch.clear_autocast_cache()
+            fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+    def stand_in(
+        self, like: Tensor, name: str, requires_grad: bool = False, is_leaf: bool = True
+    ) -> Tensor:
+        """A new input of the graph with the type of `like`, and a storage of its own."""
+
+        def plain(part: Tensor) -> Tensor:
+            if part.layout is not torch.strided or part.is_nested or part.is_quantized:
+                raise Untraceable(f"an input is sparse, nested or quantized ({part.layout})")
+            if part.is_conj() or part.is_neg():
+                raise Untraceable("an input is a lazily conjugated or negated view")
+            fake = torch.empty_strided(
+                part.shape, part.stride(), dtype=part.dtype, device=part.device
+            )
+            self.recorder.add_input(fake, name)
+            return fake
+
+        def make() -> Tensor:
+            layouts = iter(subclasses.outer_layouts(like))
+            return subclasses.Structure.of(like).build(map(plain, subclasses.parts(like)), layouts)
+
+        with self.recorder.fake_mode, torch.inference_mode(False), torch.enable_grad():
+            if requires_grad and not is_leaf:
+                return _Fresh.apply(torch.empty((), requires_grad=True), make)  # type: ignore[no-untyped-call]
+            return make().requires_grad_(requires_grad)
+
+    def finish(self, results: Sequence[Any], known: set[str]) -> Graph:
+        """The graph, with symbolic numbers frozen. `known` names the symbols that inputs bind."""
+        graph, known = self.recorder.graph, set(known)
+        graph.output(list(results))
+        for node in graph.nodes:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), frozen)
+            node.meta["type"] = tree_map(frozen_type, node.meta.get("type"))
+            if revealed := _symbols(node.meta["type"]) - known:
+                node.meta["binds"] = frozenset(revealed)
+                known |= revealed
+        return graph
+
+
+def frozen_type(kind: Any) -> Any:
+    if not isinstance(kind, TensorType):
+        return frozen(kind)
+    return TensorType(
+        (*map(frozen, kind.shape),), (*map(frozen, kind.strides),), kind.dtype, kind.device
+    )
+
+
+def _symbols(kinds: Any) -> set[str]:
+    numbers = (
+        number
+        for kind in tree_leaves(kinds)
+        for number in (kind.shape + kind.strides if isinstance(kind, TensorType) else [kind])
+    )
+    return {s.name for n in numbers if isinstance(n, sympy.Basic) for s in n.free_symbols}
+
+
+def reach_of(outputs: Sequence[Tensor]) -> dict[Any, int]:
+    reach: dict[Any, int] = {}
+    pending = [(output.grad_fn, 1 << n) for n, output in enumerate(outputs)]
+    while pending:
+        node, bit = pending.pop()
+        if node is not None and not reach.get(node, 0) & bit:
+            reach[node] = reach.get(node, 0) | bit
+            pending += ((following, bit) for following, _ in node.next_functions)
+    return reach

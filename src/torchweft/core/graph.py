@@ -1,0 +1,179 @@
+"""The ATen graph: functional `torch.fx` nodes whose symbolic numbers are sympy expressions.
+
+`node.meta` holds `type` (a `TensorType`, a number, or a sequence of them), `line` (the user's)
+and, where they apply, these: `view`; `binds`, the symbols that only its result reveals;
+`checkpoint`, the number of its region; `backward`, with a bit set for each differentiable output
+from which autograd reaches it.
+
+The functions below are the operators that Weft adds to ATen; their bodies are what they mean.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node, map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_SHORT_TYPES = {"bool": "b8", "bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """The strides are those that eager would give."""
+
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorType:
+        return cls(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        for long, short in _SHORT_TYPES.items():
+            name = name.replace(long, short)
+        return f"{name}[{', '.join(map(str, self.shape))}]"
+
+
+def new_token() -> None:
+    """Starts a chain of effects."""
+
+
+def ordered(token: None, op: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[None, Any]:
+    """An effect. It needs the token of the one before, so it runs once and in its place."""
+    return token, op(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class OnCopies:
+    """`op`, run on copies of the arguments that it writes. Returns its result and the copies."""
+
+    op: Callable[..., Any]
+    written: tuple[str, ...]
+
+    def __call__(self, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+        copies = {name: tree_map_only(Tensor, exact_copy, kwargs[name]) for name in self.written}
+        result = self.op(**kwargs | copies)
+        return result, [leaf for leaf in tree_leaves(copies) if isinstance(leaf, Tensor)]
+
+    def __str__(self) -> str:
+        return str(self.op)
+
+    @property
+    def __name__(self) -> str:
+        return self.op.__name__
+
+
+def exact_copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+def strided_view(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """`as_strided`, with an offset that counts from the first element of `base`."""
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def strided_scatter(base: Tensor, value: Tensor, strides: Sequence[int], offset: int) -> Tensor:
+    """`base`, with `value` in the place of its `strided_view`."""
+    result = exact_copy(base)
+    result.as_strided(value.shape, strides, offset).copy_(value)
+    return result
+
+
+def write_back(target: Tensor, value: Tensor) -> None:
+    """Overwrites an input once everything else has run."""
+    target.data.copy_(value)
+
+
+def uniform(stream: int, shape: Sequence[int]) -> Tensor:
+    """Numbers in [0, 1): a pure function of the call's seed, `stream` and the position."""
+    raise NotImplementedError("only generated code has the seed")
+
+
+def operator_of(node: Node) -> Any:
+    return node.args[1] if node.target is ordered else node.target
+
+
+def operator_name(node: Node) -> str:
+    op = operator_of(node)
+    if isinstance(op, torch._ops.OpOverload | OnCopies | str):
+        return str(op)
+    return str(op.__name__)
+
+
+def is_view(node: Node) -> bool:
+    """Whether the node's result is, or its results are, another way to see its first argument."""
+    return node.meta.get("view", False)
+
+
+def viewed(node: Node) -> Node:
+    """The node whose memory this one's result lies in."""
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def tensor_types(node: Node) -> list[TensorType]:
+    return [leaf for leaf in tree_leaves(node.meta.get("type")) if isinstance(leaf, TensorType)]
+
+
+def placeholders(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs(graph: Graph) -> list[Any]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def add_node(graph: Graph, target: Any, *args: Any, like: Node, type: Any = None) -> Node:
+    """A node that stands for (part of) `like`, with its type unless another is given."""
+    node = graph.call_function(target, args)
+    kept = {key: like.meta[key] for key in ("line", "backward", "checkpoint") if key in like.meta}
+    node.meta = kept | {"type": like.meta["type"] if type is None else type}
+    return node
+
+
+def copy_graph(graph: Graph) -> Graph:
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+class _Name(str):
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _show_type(kind: Any) -> str:
+    if isinstance(kind, tuple | list):
+        return f"({', '.join(map(_show_type, kind))})"
+    return str(kind)
+
+
+def _show_nodes(graph: Graph) -> Iterator[str]:
+    line = None
+    for node in graph.nodes:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda n: _Name(n.name))
+        if node.op == "output":
+            yield f"return {args[0]}"
+        elif node.op == "call_function":
+            if node.meta.get("line", line) != line:
+                line = node.meta["line"]
+                yield f"# {line}"
+            name = operator_name(node)
+            if node.target is ordered:
+                name, args = "ordered", (args[0], _Name(name), *args[2:])
+            listed = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
+            yield f"{node.name}: {_show_type(node.meta['type'])} = {name}({listed})"
+
+
+def show_graph(graph: Graph) -> str:
+    inputs = ", ".join(f"{node.name}: {node.meta['type']}" for node in placeholders(graph))
+    return "\n    ".join([f"def graph({inputs}):", *_show_nodes(graph)])

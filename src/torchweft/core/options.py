@@ -1,0 +1,36 @@
+"""What a user can choose."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+import torch
+
+_AUTOCAST_TYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Options:
+    eager_random: bool = False
+    """Draw random numbers with PyTorch, so that they are eager's very numbers."""
+    precision: Literal["bf16", "fp16"] | None = None
+    """Run the forward under CPU autocast to this type."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.eager_random, bool):
+            raise ValueError(f"eager_random must be True or False, not {self.eager_random!r}")
+        if self.precision not in tuple(_AUTOCAST_TYPES):
+            raise ValueError(f"precision must be 'bf16', 'fp16' or None, not {self.precision!r}")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Options:
+        known = [field.name for field in fields(cls)]
+        if unknown := [name for name in given if name not in known]:
+            raise TypeError(f"Weft has no option {unknown[0]!r}; it has {', '.join(known)}")
+        return cls(**given)
+
+    @property
+    def autocast_type(self) -> torch.dtype | None:
+        return _AUTOCAST_TYPES[self.precision]

@@ -1,0 +1,63 @@
+"""Every private PyTorch name that Weft leans on, so that a new release is checked in one place."""
+
+import torch
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext
+from torch._higher_order_ops.effects import _get_effect as declared_effect
+from torch._higher_order_ops.effects import _register_effectful_op as declare_effect
+from torch._library.fake_class_registry import FakeScriptObject, maybe_to_fake_obj
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedFakeTensorException,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+from torch.utils._sympy.functions import Max
+from torch.utils._sympy.printers import PythonPrinter
+
+disable_dispatch_modes = _disable_current_modes
+disable_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowAutograd
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+current_autograd_node = torch._C._current_autograd_node
+next_autograd_sequence_number = torch._C._autograd._get_sequence_nr
+storage_use_count = torch._C._storage_Use_Count
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+TORCH_LIBRARY = torch._C.__file__
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeScriptObject",
+    "FakeTensor",
+    "FakeTensorMode",
+    "GuardOnDataDependentSymNode",
+    "HigherOrderOperator",
+    "Max",
+    "OpOverload",
+    "OpOverloadPacket",
+    "PythonPrinter",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "TracingContext",
+    "UnsupportedFakeTensorException",
+    "UnsupportedOperatorException",
+    "declare_effect",
+    "declared_effect",
+    "decomposition_table",
+    "enable_python_dispatcher",
+    "is_traceable_wrapper_subclass",
+    "maybe_to_fake_obj",
+    "unset_fake_temporarily",
+]

@@ -1,0 +1,54 @@
+"""What compilation leaves behind for `explain` and `last_traces` to read."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+log = logging.getLogger("torchweft")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A program as one stage left it. `str()` gives the text."""
+
+    name: str
+    _render: Callable[[], str] = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"# after {self.name}\n{self._render()}"
+
+
+@dataclass(frozen=True)
+class KernelSummary:
+    """A generated kernel: the operators that it fuses, and the user's lines that they are on."""
+
+    name: str
+    operators: tuple[str, ...]
+    lines: tuple[str, ...]
+
+
+@dataclass
+class GraphRecord:
+    traces: list[Trace] = field(default_factory=list)
+    kernels: list[KernelSummary] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+    library_calls: list[str] = field(default_factory=list)
+
+    def trace(self, name: str, render: Callable[[], str]) -> None:
+        self.traces.append(Trace(name, render))
+        log.debug("%s", self.traces[-1])
+
+
+@dataclass
+class Compilation:
+    """A forward, with each backward and higher derivative that was compiled for it."""
+
+    cause: str
+    forward: GraphRecord = field(default_factory=GraphRecord)
+    backwards: list[GraphRecord] = field(default_factory=list)
+
+    @property
+    def graphs(self) -> list[GraphRecord]:
+        return [self.forward, *self.backwards]

@@ -1,0 +1,42 @@
+"""Symbolic numbers after tracing: sympy expressions that the host evaluates for each call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from torchweft.core.private import PythonPrinter
+
+Values = dict[str, Any]
+"""The value of each symbol in one call, by name."""
+
+SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SEED = sympy.Symbol("seed", integer=True)
+
+
+def frozen(number: Any) -> Any:
+    """A PyTorch symbolic number as a constant or an expression, which adds no guards."""
+    if not isinstance(number, SYMBOLIC_TYPES):
+        return number
+    expr = number.node.expr
+    return expr if expr.free_symbols else number.node.pytype(expr)
+
+
+def _source(value: Any) -> str:
+    if isinstance(value, tuple | list):
+        return f"({''.join(f'{_source(item)}, ' for item in value)})"
+    return PythonPrinter().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
+
+
+def evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
+    """Evaluates a number, an expression, or nested tuples of them."""
+    code = compile(_source(value), "<sizes>", "eval")
+    if not code.co_names:
+        constant = eval(code)
+        return lambda values: constant
+    namespace = {"math": math, "torch": torch}
+    return lambda values: eval(code, namespace, values)

@@ -1,0 +1,42 @@
+"""Element types. Narrow types exist in memory and in casts; arithmetic runs in `compute`."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+
+class DType(StrEnum):
+    BOOL = "b8"
+    U8 = "u8"
+    I8 = "i8"
+    I16 = "i16"
+    I32 = "i32"
+    I64 = "i64"
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+    F64 = "f64"
+
+    @property
+    def bytes(self) -> int:
+        return int(self.lstrip("buif")) // 8
+
+    @property
+    def is_float(self) -> bool:
+        return "f" in self
+
+    @property
+    def compute(self) -> DType:
+        if self is DType.BOOL or self.bytes >= 4:
+            return self
+        return DType.F32 if self.is_float else DType.I32
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the greatest value."""
+        if self.is_float:
+            return float("-inf"), float("inf")
+        if self in (DType.BOOL, DType.U8):
+            return 0, (1 if self is DType.BOOL else 255)
+        half = 1 << (8 * self.bytes - 1)
+        return -half, half - 1

@@ -1,0 +1,235 @@
+"""Loop nests over flat buffers, and the kernels that run them tile by tile.
+
+A kernel cuts its work into `rows`. For each tile of rows it runs its nests in order, each over
+the same fraction of its own outermost loop. Tiles touch disjoint parts of whatever is written, so
+they may run in any order on any thread, and a buffer that never leaves the kernel is tile-local.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any
+
+from torchweft.ir import index as ix
+from torchweft.ir.dtypes import DType
+from torchweft.ir.expr import Expr, Load, Rewriter, can_fault, indirects, load, walk
+from torchweft.ir.index import Index, Shape, Size
+from torchweft.ir.stages import Call, Origin
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    size: Size
+    host_source: Any = None
+    """Set where it holds one number that the host computes."""
+    is_partial: bool = False
+    """Whether each task of the kernel that writes it has an equal slice of its own."""
+
+    @property
+    def bytes(self) -> Size:
+        return self.size * self.dtype.bytes
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as a tensor."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: Size = 0
+
+    def at(self, *coordinates: Index) -> Load:
+        return load(self.buffer, self.offset + ix.flat_offset(coordinates, self.strides))
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """Puts `value` at `target` on every step."""
+
+    target: Load
+    value: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.value,)
+
+    def rewritten(self, rewrite: Callable[[Any], Any]) -> Store:
+        return replace(self, target=rewrite(self.target), value=rewrite(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Scatter(Store):
+    """Puts `value` at `target`, or adds it. Steps may meet at one place, so their order counts."""
+
+    accumulates: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Running(Store):
+    """Puts the fold so far at `target` on every step."""
+
+    op: str
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Store):
+    """Folds `value` over the nest's folded loops, then puts `finish` at `target`."""
+
+    op: str
+    finish: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.value, self.finish
+
+    def rewritten(self, rewrite: Callable[[Any], Any]) -> Store:
+        target, value, finish = map(rewrite, (self.target, self.value, self.finish))
+        return Fold(target, value, self.op, finish)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Nest:
+    """Loops of `extents` around `stores`. In one step, every load comes before every store."""
+
+    origins: tuple[Origin, ...]
+    extents: Shape
+    stores: tuple[Store, ...]
+    sweep: tuple[int, ...]
+    """The loops that tiles may cut, outermost first."""
+    vector: int
+    """The loop whose steps share a vector."""
+    folded: int = 0
+    """How many of the innermost loops are reduced."""
+    owner: tuple[Index, Size] | None = None
+    """Set for a scatter cut by destination: a tile keeps the steps whose index is in its rows."""
+
+    @property
+    def exprs(self) -> list[Expr]:
+        """The values that it computes, those that its stores' offsets need included."""
+        offsets = indirects(store.target.indices[0] for store in self.stores)
+        return [atom.value for atom in offsets] + [e for s in self.stores for e in s.exprs]
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return list(walk(*self.exprs))
+
+    @cached_property
+    def loads(self) -> list[Load]:
+        return [expr for expr in self.nodes if isinstance(expr, Load)]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether tiles cut a reduced loop, each task leaving a partial result."""
+        return any(store.target.buffer.is_partial for store in self.stores)
+
+    @property
+    def is_map(self) -> bool:
+        """Whether its steps are independent, and each stores to a place of its own."""
+        return not self.folded and all(type(store) is Store for store in self.stores)
+
+    @property
+    def can_fault(self) -> bool:
+        return any(map(can_fault, [*self.nodes, *(store.target for store in self.stores)]))
+
+    @property
+    def span(self) -> Size:
+        """The length of the range that tiles share out."""
+        return self.owner[1] if self.owner else ix.product(self.extents[n] for n in self.sweep)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(at.buffer for at, _ in self.accesses()))
+
+    def accesses(self) -> Iterator[tuple[Load, bool]]:
+        """Each place that it touches, and whether it writes there."""
+        yield from ((read, False) for read in self.loads)
+        yield from ((store.target, True) for store in self.stores)
+
+    def rewritten(self, rewrite: Rewriter, **changes: Any) -> Nest:
+        owner = self.owner and (rewrite.index(self.owner[0]), self.owner[1])
+        stores = tuple(store.rewritten(rewrite) for store in self.stores)
+        return replace(self, stores=stores, owner=owner, **changes)
+
+
+class Blocking(Enum):
+    ROWS = auto()
+    PACKED_ROWS = auto()
+    """By rows, with a right operand that a `Pack` prepared."""
+    BLOCKS = auto()
+    """By rows and columns."""
+    DEPTH = auto()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Matmul(Nest):
+    """Loops (batch, m, n, k) around one `Fold` of a product of two loads strided in m, n and k."""
+
+    blocking: Blocking
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Pack(Nest):
+    """Copies a (k, `columns`) load into the target's panel format. Loops: (panel, column, k)."""
+
+    columns: Size
+
+    @property
+    def is_map(self) -> bool:
+        return False
+
+
+PANEL = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    nests: tuple[Nest, ...]
+    rows: Size
+    columns: Size | None
+    """Set where tiles also cut each nest's vector loop, which then has this extent."""
+    scratch: tuple[Buffer, ...]
+
+    @property
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(origin for nest in self.nests for origin in nest.origins))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(buffer for nest in self.nests for buffer in nest.buffers))
+
+
+@dataclass(frozen=True, eq=False)
+class Extern:
+    """A call, with its tensors in memory."""
+
+    call: Call
+    operands: tuple[View, ...]
+    results: tuple[View, ...]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [view.buffer for view in self.operands + self.results]
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Steps are nests before fusion and kernels after. See `Pipeline` for `saved`."""
+
+    inputs: tuple[View, ...]
+    steps: tuple[Any, ...]
+    outputs: tuple[View, ...]
+    saved: int
+    tasks: int
+    """How many partial results a split reduction leaves."""
+
+
+def identity(op: str, dtype: DType) -> float:
+    """Where a fold by `op` starts."""
+    least, greatest = dtype.limits
+    return {"add": 0, "mul": 1, "max": least, "min": greatest}[op]

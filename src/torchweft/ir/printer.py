@@ -1,0 +1,148 @@
+"""Pipelines and programs as typed text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir import loops, stages
+from torchweft.ir.index import Index, Shape
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
+def _loops(extents: Shape, first: int = 0) -> str:
+    return _listed(f"i{first + n} < {extent}" for n, extent in enumerate(extents)) or "once"
+
+
+class _Body:
+    """Gives each operation a line and a name, as a shared value must be printed once."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: dict[ex.Expr, str] = {}
+
+    def __call__(self, root: ex.Expr) -> str:
+        for expr in ex.walk(root):
+            if expr not in self._names:
+                self._names[expr] = self._define(expr)
+        return self._names[root]
+
+    def index(self, index: Index) -> str:
+        return ix.show(index, self._atom)
+
+    def _atom(self, atom: ix.Atom) -> str:
+        if isinstance(atom, ex.Indirect):
+            return f"indirect({self(atom.value)}, {atom.extent})"
+        return str(atom)
+
+    def _define(self, expr: ex.Expr) -> str:
+        operands = _listed([*map(self, expr.args), *map(self.index, expr.indices)])
+        match expr:
+            case ex.Const():
+                return str(expr.value)
+            case ex.Read():
+                return f"{expr.stage.name}[{operands}]"
+            case ex.Load():
+                return f"{expr.buffer.name}[{operands}]"
+            case ex.Within():
+                text = f"0 <= {operands} < {expr.extent}"
+            case ex.Apply():
+                text = f"{expr.op}({operands})"
+            case _:
+                text = f"{type(expr).__name__.lower()}({operands})"
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name}: {expr.dtype} = {text}")
+        return name
+
+
+def _declared(stage: stages.Stage) -> str:
+    return f"{stage.name}: {stage.dtype or 'opaque'}[{_listed(stage.shape)}]"
+
+
+def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
+    if isinstance(stage, stages.Call):
+        operands = _listed(operand.name for operand in stage.operands)
+        results = _listed(map(_declared, stage.results)) or "_"
+        yield f"{results} = call {stage.origin.operator}({operands})"
+        return
+    body, rank = _Body(), len(stage.shape)
+    match stage:
+        case stages.Map():
+            result = body(stage.body)
+        case stages.Reduce():
+            value = body(stage.body)
+            body.lines.append(f"fold {stage.op}({value}) over {_loops(stage.folded, rank)}")
+            result = body(stage.finish)
+        case stages.Scan():
+            result = f"scan {stage.op}({body(stage.body)}) along i{stage.dim}"
+        case stages.Contract():
+            result = f"sum {body(stage.left)} * {body(stage.right)} over i3 < {stage.depth}"
+        case stages.Update():
+            result = "uninitialised" if stage.base is None else body(stage.base)
+            for write in stage.writes:
+                at, sign = _listed(map(body.index, write.coordinates)), "+" * write.accumulates
+                result += f", then [{at}] {sign}= {body(write.value)} for {_loops(write.extents)}"
+        case stages.HostScalar():
+            result = f"host({stage.source})"
+    yield f"{_declared(stage)} =  # {stage.origin.operator}"
+    yield from _indented([*body.lines, result])
+
+
+def show_pipeline(pipeline: stages.Pipeline) -> str:
+    lines = [line for step in pipeline.steps for line in _stage(step)]
+    lines.append(f"return {_listed(output.name for output in pipeline.outputs)}")
+    return "\n".join(
+        [f"def stages({_listed(map(_declared, pipeline.inputs))}):", *_indented(lines)]
+    )
+
+
+def _view(view: loops.View) -> str:
+    return f"{view.buffer.name}: {view.buffer.dtype}[{_listed(view.shape)}]"
+
+
+def _nest(nest: loops.Nest) -> Iterator[str]:
+    body = _Body()
+    for store in nest.stores:
+        value = body(store.value)
+        if isinstance(store, loops.Fold):
+            body.lines.append(f"fold {store.op}({value}) over the last {nest.folded} loops")
+            value = body(store.finish)
+        elif isinstance(store, loops.Running):
+            value = f"running {store.op}({value})"
+        adds = isinstance(store, loops.Scatter) and store.accumulates
+        sign = " +=" if adds else f": {store.target.dtype} ="
+        body.lines.append(f"{body(store.target)}{sign} {value}")
+    kind = type(nest).__name__.lower()
+    if isinstance(nest, loops.Matmul):
+        kind += f" by {nest.blocking.name.lower()}"
+    sweep = _listed(f"i{position}" for position in nest.sweep) or "nothing"
+    yield f"for {_loops(nest.extents)}:  # {kind}, vector i{nest.vector}, tiles cut {sweep}"
+    yield from _indented(body.lines)
+
+
+def _step(step: loops.Nest | loops.Kernel | loops.Extern) -> Iterator[str]:
+    if isinstance(step, loops.Extern):
+        operands = _listed(view.buffer.name for view in step.operands)
+        results = _listed(map(_view, step.results)) or "_"
+        yield f"{results} = call {step.call.origin.operator}({operands})"
+    elif isinstance(step, loops.Kernel):
+        columns = "" if step.columns is None else f" and {step.columns} columns"
+        scratch = _listed(buffer.name for buffer in step.scratch) or "none"
+        yield f"for each tile of {step.rows} rows{columns}:  # scratch: {scratch}"
+        yield from _indented(line for nest in step.nests for line in _nest(nest))
+    else:
+        yield from _nest(step)
+
+
+def show_program(program: loops.Program) -> str:
+    lines = [line for step in program.steps for line in _step(step)]
+    lines.append(f"return {_listed(map(_view, program.outputs))}")
+    return "\n".join([f"def program({_listed(map(_view, program.inputs))}):", *_indented(lines)])

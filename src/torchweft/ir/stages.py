@@ -1,0 +1,156 @@
+"""Stages: what each tensor is, with nothing yet said about where or when it is computed.
+
+A stage's expressions count its own dimensions with axes 0, 1, ...; axes that it reduces follow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torchweft.ir.dtypes import DType
+from torchweft.ir.expr import Expr, Read
+from torchweft.ir.index import Index, Shape, Size, product
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The operator and the user's line that a stage came from."""
+
+    operator: str
+    line: str
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    name: str
+    origin: Origin
+    shape: Shape
+    dtype: DType | None
+    """None where only PyTorch can read the elements."""
+
+    def at(self, *indices: Index) -> Expr:
+        assert self.dtype is not None
+        return Read(self.dtype, (), indices, self)
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        """Each expression, and how many times it is evaluated."""
+        return []
+
+
+@dataclass(frozen=True, eq=False)
+class Given(Stage):
+    """Already in memory: an input of the graph or a result of a call."""
+
+    strides: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class HostScalar(Stage):
+    """A number that the host computes from `source` before each run."""
+
+    source: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Map(Stage):
+    body: Expr
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [(self.body, product(self.shape))]
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Stage):
+    """`finish` of the fold of `body` by `op` over the further axes `folded`."""
+
+    op: str
+    folded: Shape
+    body: Expr
+    finish: Expr
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [(self.body, product(self.shape + self.folded)), (self.finish, product(self.shape))]
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Stage):
+    """The running fold of `body` by `op` along `dim`."""
+
+    op: str
+    dim: int
+    body: Expr
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [(self.body, product(self.shape))]
+
+
+@dataclass(frozen=True, eq=False)
+class Contract(Stage):
+    """Of shape (batch, m, n): the sum over axis 3 of `left`(b, m, k) times `right`(b, k, n)."""
+
+    depth: Size
+    left: Expr
+    right: Expr
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        batch, rows, columns = self.shape
+        return [(self.left, batch * rows * self.depth), (self.right, batch * columns * self.depth)]
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """Over its own axes `extents`, in row-major order: put or add `value` at `coordinates`."""
+
+    extents: Shape
+    coordinates: tuple[Index, ...]
+    value: Expr
+    accumulates: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Update(Stage):
+    """`base` after `writes`. There is no base where the writes cover everything."""
+
+    base: Expr | None
+    writes: tuple[Write, ...]
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        work = [(write.value, product(write.extents)) for write in self.writes]
+        return work if self.base is None else [(self.base, product(self.shape)), *work]
+
+
+@dataclass(frozen=True, eq=False)
+class Pinned(Map):
+    """A map that leaves the compiled code, so it is stored: with `strides`, if they are set."""
+
+    strides: Shape | None
+    may_alias: bool = False
+    """Whether a view of memory that holds something else will do."""
+    into: Given | None = None
+    """The input that it overwrites."""
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Work left to PyTorch: `invoke(values of the symbols, *operands)` returns `results`."""
+
+    origin: Origin
+    invoke: Callable[..., list[Any]]
+    operands: tuple[Given | Pinned, ...]
+    results: tuple[Given, ...]
+    binds: frozenset[str]
+    """Names of the sizes and scalars that only its results reveal."""
+    is_library: bool
+    """Chosen for its speed, not for want of a lowering."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    """A whole graph. Its last `saved` outputs only pass to a backward."""
+
+    inputs: tuple[Given, ...]
+    steps: tuple[Stage | Call, ...]
+    outputs: tuple[Given | Pinned, ...]
+    saved: int

@@ -1,0 +1,84 @@
+"""What is legal in a pipeline and in a program. A violation is a fault in Weft, never the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir import loops, stages
+from torchweft.ir.dtypes import DType
+from torchweft.ir.index import Shape
+
+
+class IllegalProgram(AssertionError):
+    pass
+
+
+def _require(holds: bool, where: stages.Origin, problem: str) -> None:
+    if not holds:
+        raise IllegalProgram(f"{problem}, in {where.operator} at {where.line}")
+
+
+def _verify_types(expr: ex.Expr, where: stages.Origin) -> None:
+    if not isinstance(expr, ex.Apply) or expr.op == "cast":
+        return
+    operands = expr.args[expr.op == "select" :]
+    dtype = operands[0].dtype
+    _require(all(x.dtype is dtype for x in operands), where, f"{expr.op} mixes types")
+    if expr.op == "select":
+        _require(expr.args[0].dtype is DType.BOOL, where, "a condition is not boolean")
+    else:
+        _require(dtype.compute is dtype, where, f"{expr.op} computes in a storage type")
+
+
+def verify_pipeline(pipeline: stages.Pipeline) -> None:
+    defined: set[stages.Stage] = set(pipeline.inputs)
+    for step in pipeline.steps:
+        if isinstance(step, stages.Call):
+            _require(defined.issuperset(step.operands), step.origin, "an operand is not defined")
+            defined.update(step.results)
+            continue
+        for expr in ex.walk(*(root for root, _ in step.work())):
+            _verify_types(expr, step.origin)
+            if isinstance(expr, ex.Read):
+                _require(expr.stage in defined, step.origin, f"{expr.stage.name} is not defined")
+                same_rank = len(expr.indices) == len(expr.stage.shape)
+                _require(same_rank, step.origin, f"{expr.stage.name} is read at another rank")
+        defined.add(step)
+    for output in pipeline.outputs:
+        _require(output in defined, output.origin, "an output is not defined")
+
+
+def _verify_axes(indices: Iterable[ix.Index], extents: Shape, where: stages.Origin) -> None:
+    for atom in (atom for index in indices for atom in ix.atoms(index)):
+        if isinstance(atom, ix.Axis):
+            matches = extents[atom.position : atom.position + 1] == (atom.extent,)
+            _require(matches, where, f"{atom} counts no loop of its nest")
+
+
+def _verify_nest(nest: loops.Nest, written: set[loops.Buffer]) -> None:
+    where = nest.origins[0]
+    for expr in ex.walk(*nest.exprs):
+        _require(not isinstance(expr, ex.Read), where, "a stage is still read")
+        _verify_axes(expr.indices, nest.extents, where)
+        if isinstance(expr, ex.Load):
+            buffer = expr.buffer
+            ready = buffer in written or buffer.host_source is not None or buffer.size == 0
+            _require(ready, where, f"{buffer.name} is loaded before it is stored")
+    for store in nest.stores:
+        _verify_axes(store.target.indices, nest.extents, where)
+        _require(store.exprs[-1].dtype is store.target.dtype, where, "a store changes type")
+        written.add(store.target.buffer)
+
+
+def verify_program(program: loops.Program) -> None:
+    """Checks a program whose steps are kernels and calls."""
+    written = {view.buffer for view in program.inputs}
+    for step in program.steps:
+        if isinstance(step, loops.Extern):
+            written.update(view.buffer for view in step.results)
+            continue
+        for nest in step.nests:
+            _verify_nest(nest, written)
+        written.difference_update(step.scratch)

@@ -1,0 +1,162 @@
+"""What a lowering rule works with, and the tables that rules are kept in."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import sympy
+
+from torchweft.core.private import OpOverloadPacket
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir import stages
+from torchweft.ir.dtypes import DType
+from torchweft.ir.expr import Expr
+from torchweft.ir.index import Index, Shape, Size
+from torchweft.lowering.sizes import Sizes, source
+from torchweft.lowering.values import Value, lazy
+
+Rule = Callable[..., Any]
+S = TypeVar("S", bound=stages.Stage)
+
+
+class Declined(Exception):
+    """Raised by a rule for a case that it leaves to PyTorch."""
+
+
+def overloads(ops: Iterable[Any]) -> list[Any]:
+    """A packet stands for those of its overloads that write to nothing and return tensors."""
+    found = []
+    for op in ops:
+        if not isinstance(op, OpOverloadPacket):
+            found.append(op)
+            continue
+        for overload in (getattr(op, name) for name in op.overloads()):
+            schema = overload._schema
+            named = any(
+                "Dimname" in str(a.real_type) or a.name == "names" for a in schema.arguments
+            )
+            returns_tensors = all("Tensor" in str(result.type) for result in schema.returns)
+            if returns_tensors and not schema.is_mutable and not named:
+                found.append(overload)
+    return found
+
+
+class Rules(dict[Any, Rule]):
+    """A rule takes the builder, then each argument of the operator's schema, by position."""
+
+    def __call__(self, *ops: Any) -> Callable[[Rule], Rule]:
+        def register(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(overloads(ops), rule))
+            return rule
+
+        return register
+
+
+@dataclass(frozen=True)
+class Expected:
+    """A tensor as eager would lay it out."""
+
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+
+class Builder:
+    """Collects stages in program order. `origin`, `results` and `first` describe the operator."""
+
+    origin: stages.Origin
+    results: list[Expected]
+    first: Expected
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.steps: list[stages.Stage | stages.Call] = []
+        self._numbers = itertools.count()
+        self._host_scalars: dict[Any, stages.Stage] = {}
+
+    @property
+    def out(self) -> Expected:
+        return self.results[0]
+
+    def name(self) -> str:
+        return f"t{next(self._numbers)}"
+
+    def add(self, kind: type[S], shape: Sequence[Size], dtype: DType, *args: Any, **more: Any) -> S:
+        stage = kind(self.name(), self.origin, tuple(shape), dtype, *args, **more)
+        self.steps.append(stage)
+        return stage
+
+    def map(self, shape: Sequence[Size], element: Callable[..., Expr]) -> Value:
+        body = element(*ix.axes(shape))
+        return Value.of(self.add(stages.Map, shape, body.dtype, body))
+
+    def stage(self, value: Value) -> Value:
+        """The value as a stage of its own, so that the scheduler may store it."""
+        return value if value.stage else self.map(value.shape, value.at)
+
+    def each(self, function: Callable[..., Expr], *values: Value) -> Value:
+        return self.stage(lazy(function, *values))
+
+    def reduce(
+        self,
+        op: str,
+        value: Value,
+        dims: Iterable[int],
+        finish: Callable[[Expr], Expr] = lambda folded: folded,
+    ) -> Value:
+        """Folds `dims` away, leaving each with size one."""
+        folded = sorted(dim for dim in dims if value.rank)
+        shape = [1 if dim in folded else size for dim, size in enumerate(value.shape)]
+        extents = tuple(value.shape[dim] for dim in folded)
+        at = list(ix.axes(shape))
+        for dim, axis in zip(folded, ix.axes(extents, len(shape)), strict=True):
+            at[dim] = axis
+        result = finish(ex.Folded(value.dtype, (), ()))
+        fields = op, extents, value.at(*at), result
+        return Value.of(self.add(stages.Reduce, shape, result.dtype, *fields))
+
+    def update(self, base: Value, *writes: stages.Write, covered: bool = False) -> Value:
+        start = None if covered else base.at(*ix.axes(base.shape))
+        return Value.of(self.add(stages.Update, base.shape, base.dtype, start, writes))
+
+    def number(self, value: Any, dtype: DType) -> Expr:
+        """A Python number, a size or a symbolic scalar, converted as PyTorch converts it."""
+        if isinstance(value, ix.Polynomial):
+            value = source(value)
+        if isinstance(value, sympy.Basic):
+            return self._host_scalar(value).at().to(dtype)
+        if isinstance(value, complex):
+            raise Declined
+        if dtype.is_float:
+            return ex.const(float(value), dtype.compute).to(dtype)
+        if dtype is DType.BOOL:
+            return ex.const(bool(value), dtype)
+        least, greatest = map(int, dtype.limits)
+        if isinstance(value, float) and not least <= value <= greatest:
+            raise Declined
+        return ex.const((int(value) - least) % (greatest - least + 1) + least, dtype)
+
+    def _host_scalar(self, value: sympy.Basic) -> stages.Stage:
+        if value not in self._host_scalars:
+            dtype = DType.I64 if scalar_kind(value) is not float else DType.F64
+            self._host_scalars[value] = self.add(stages.HostScalar, (), dtype, value)
+        return self._host_scalars[value]
+
+
+def scalar_kind(value: Any) -> type:
+    if not isinstance(value, sympy.Basic):
+        return type(value)
+    if not isinstance(value, sympy.Expr):
+        return bool
+    return int if value.is_integer else float
+
+
+def write(
+    value: Value, coordinates: Callable[..., Sequence[Index]], accumulates: bool = False
+) -> stages.Write:
+    at = ix.axes(value.shape)
+    return stages.Write(value.shape, tuple(coordinates(*at)), value.at(*at), accumulates)

@@ -1,0 +1,138 @@
+"""Operators that are lowered by writing them in other operators while they are traced.
+
+One that returns `NotImplemented` stays as it is.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.core.private import decomposition_table
+from torchweft.lowering.builder import Rules, overloads
+
+aten = torch.ops.aten
+
+# PyTorch's own decompositions, where they agree with eager and leave only what we fuse.
+_FROM_PYTORCH = """
+    _addmm_activation _chunk_cat _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward
+    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface
+    addr alias_copy aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits block_diag
+    celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy dist elu elu_backward
+    expand_copy eye frac glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward isinf isneginf
+    isposinf leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward logaddexp logaddexp2
+    logit logit_backward logsumexp mish mish_backward mse_loss mse_loss_backward mvlgamma nan_to_num
+    nansum narrow_copy norm permute_copy pixel_shuffle pixel_unshuffle rad2deg renorm roll rot90 sinc
+    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward softplus
+    softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy squeeze_copy
+    t_copy threshold trace transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy xlogy
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d
+"""
+
+_OURS = Rules()
+_RANDOM = Rules()
+
+
+@_OURS(aten.copy.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    return source.to(target.device, target.dtype).expand(target.shape)
+
+
+@_OURS(aten.fill.Tensor)
+def _fill(target: Tensor, value: Tensor) -> Tensor:
+    return _copy(target, value)
+
+
+@_OURS(aten.hardshrink_backward, aten.softshrink_backward)
+def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
+    return torch.where((x >= -limit) & (x <= limit), 0, grad)
+
+
+@_OURS(aten.log_sigmoid_forward)
+def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    tail = (-wide.abs()).exp()
+    return (wide.clamp_max(0) - tail.log1p()).to(x.dtype), tail.to(x.dtype)
+
+
+@_OURS(aten.fmax)
+def _fmax(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a >= b) | b.isnan(), a, b)
+
+
+@_OURS(aten.fmin)
+def _fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.where((a <= b) | b.isnan(), a, b)
+
+
+@_OURS(aten.native_batch_norm)
+def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
+    """This operator writes the running statistics without saying so in its schema."""
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, *rest)
+    return aten._native_batch_norm_legit.default(x, weight, bias, mean, variance, *rest)
+
+
+def _unit(like: Tensor) -> Tensor:
+    return torch.rand(like.shape, dtype=torch.float32, device=like.device)
+
+
+def _is_plain(x: Tensor, generator: Any, *numbers: Any) -> bool:
+    """Whether float32 numbers will do, and the call is one that eager would not refuse."""
+    is_known = all(isinstance(number, int | float) for number in numbers)
+    return is_known and generator is None and x.dtype is torch.float32
+
+
+@_RANDOM(aten.native_dropout)
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    keep = _unit(x) >= p
+    return aten.native_dropout_backward(x, keep, 0.0 if p == 1 else 1 / (1 - p)), keep
+
+
+@_RANDOM(aten.bernoulli.p)
+def _bernoulli(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
+    return (_unit(x) < p).to(x.dtype) if generator is None and 0 <= p <= 1 else NotImplemented
+
+
+@_RANDOM(aten.rand_like.default)
+def _rand_like(x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return torch.rand(x.shape, dtype=dtype or x.dtype, device=device or x.device)
+
+
+@_RANDOM(aten.randn_like.default)
+def _randn_like(x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    return torch.randn(x.shape, dtype=dtype or x.dtype, device=device or x.device)
+
+
+@_RANDOM(aten.randn.default)
+def _randn(shape: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
+    if (dtype or torch.get_default_dtype()) is not torch.float32:
+        return NotImplemented
+    radius, turn = (torch.rand(shape, dtype=torch.float32, device=device) for _ in range(2))
+    return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * turn).cos()
+
+
+@_RANDOM(aten.normal_functional)
+def _normal(x: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
+    if not _is_plain(x, generator, mean, std) or std < 0:
+        return NotImplemented
+    return _randn_like(x) * std + mean
+
+
+def _from_pytorch() -> dict[Any, Callable[..., Any]]:
+    ops = overloads(getattr(aten, name) for name in _FROM_PYTORCH.split())
+    return {op: decomposition_table[op] for op in ops if op in decomposition_table}
+
+
+DECOMPOSITIONS = MappingProxyType(_from_pytorch() | _OURS)
+RANDOM_DECOMPOSITIONS = MappingProxyType(_RANDOM)
+"""In terms of `rand`, which becomes generated code unless `eager_random` is set."""

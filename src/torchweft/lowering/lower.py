@@ -1,0 +1,150 @@
+"""From an ATen graph to a pipeline of stages. A node with no rule becomes a call to PyTorch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchweft.core import graph as aten_graph
+from torchweft.core.graph import TensorType, tensor_types
+from torchweft.core.private import OpOverload
+from torchweft.ir import index as ix
+from torchweft.ir.index import Shape
+from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
+from torchweft.lowering.builder import Builder, Declined, Expected
+from torchweft.lowering.calls import Invoker
+from torchweft.lowering.sizes import Sizes
+from torchweft.lowering.table import LOWERINGS
+from torchweft.lowering.values import Value, element_type
+from torchweft.lowering.views import zeros
+
+aten = torch.ops.aten
+
+# Rules that are right when an operand has no elements. Others leave that case to PyTorch.
+_TAKE_EMPTY_OPERANDS = (aten.cat.default, aten.native_batch_norm_backward.default)
+
+
+def lower(graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape]) -> Pipeline:
+    """`input_strides` overrides eager's for the inputs whose layout a forward chose."""
+    lowering = _Lowering(sizes)
+    inputs = tuple(
+        lowering.placeholder(node, input_strides.get(n))
+        for n, node in enumerate(aten_graph.placeholders(graph))
+    )
+    for node in graph.nodes:
+        if node.op == "call_function":
+            lowering.node(node)
+    results = aten_graph.outputs(graph)
+    returned = len(results) - saved
+    outputs = tuple(
+        lowering.pinned(node, keeps_strides=n < returned) for n, node in enumerate(results)
+    )
+    return Pipeline(inputs, tuple(lowering.builder.steps), outputs, saved)
+
+
+def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Every argument by position, with defaults filled in."""
+    if not isinstance(op, OpOverload):
+        return list(args)
+    omitted = op._schema.arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)]
+
+
+def _without_identity(value: Value) -> Value:
+    return replace(value, stage=None) if isinstance(value.stage, Given) else value
+
+
+class _Lowering:
+    def __init__(self, sizes: Sizes) -> None:
+        self.builder = Builder(sizes)
+        self._lowered: dict[Node, Any] = {}
+
+    def placeholder(self, node: Node, strides: Shape | None) -> Given:
+        self._enter(node)
+        given = self._given(node.meta["type"], node.name, strides)
+        self._lowered[node] = self._readable(given)
+        return given
+
+    def node(self, node: Node) -> None:
+        self._enter(node)
+        if node.target is operator.getitem:
+            self._lowered[node] = self._lowered[node.args[0]][node.args[1]]  # type: ignore[index]
+        elif node.target is aten_graph.new_token:
+            self._lowered[node] = None
+        else:
+            try:
+                self._lowered[node] = self._generated(node)
+            except Declined:
+                self._lowered[node] = self._called(node)
+
+    def pinned(self, node: Node, keeps_strides: bool = True, **fields: Any) -> Given | Pinned:
+        value, b = self._lowered[node], self.builder
+        if isinstance(value, Given):
+            return value
+        strides = b.sizes.shape(node.meta["type"].strides)
+        is_given = isinstance(value.stage, Given) and value.stage.strides == strides
+        if is_given and "into" not in fields:
+            return value.stage
+        self._enter(node)
+        body = value.at(*ix.axes(value.shape))
+        layout = strides if keeps_strides else None
+        return b.add(Pinned, value.shape, value.dtype, body, layout, **fields)
+
+    def _enter(self, node: Node) -> None:
+        self.builder.origin = Origin(aten_graph.operator_name(node), node.meta.get("line", "?"))
+
+    def _given(self, kind: Any, name: str, strides: Shape | None = None) -> Given:
+        b = self.builder
+        if not isinstance(kind, TensorType):
+            return Given(name, b.origin, (), None, ())
+        layout = b.sizes.shape(kind.strides) if strides is None else strides
+        return Given(name, b.origin, b.sizes.shape(kind.shape), element_type(kind), layout)
+
+    def _readable(self, given: Given) -> Given | Value:
+        return given if given.dtype is None else Value.of(given)
+
+    def _expected(self, kind: TensorType) -> Expected:
+        dtype, sizes = element_type(kind), self.builder.sizes
+        if dtype is None:
+            raise Declined
+        return Expected(sizes.shape(kind.shape), sizes.shape(kind.strides), dtype)
+
+    def _generated(self, node: Node) -> Any:
+        b, rule = self.builder, LOWERINGS.get(node.target)
+        args, kwargs = map_arg((node.args, node.kwargs), self._lowered.__getitem__)
+        operands = [self._lowered[operand] for operand in node.all_input_nodes]
+        if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
+            raise Declined
+        if node.target is aten_graph.write_back:
+            return self.pinned(node.args[1], into=args[0].stage)  # type: ignore[arg-type]
+        if rule is None:
+            raise Declined
+        b.results = [self._expected(kind) for kind in tensor_types(node)]
+        if all(0 in result.shape for result in b.results):
+            return tree_map_only(TensorType, lambda k: zeros(self._expected(k)), node.meta["type"])
+        if node.target not in _TAKE_EMPTY_OPERANDS and any(0 in x.shape for x in operands):
+            raise Declined
+        if operands:
+            b.first = self._expected(node.all_input_nodes[0].meta["type"])
+        result = rule(b, *schema_arguments(node.target, args, kwargs))
+        # A rule may hand back its operand, but the result is never that very tensor.
+        return tree_map_only(Value, _without_identity, result)
+
+    def _called(self, node: Node) -> Any:
+        b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
+        # Only ATen is known neither to keep an operand nor, outside its views, to return one.
+        is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
+        may_alias = is_aten and not aten_graph.is_view(node)
+        operands = tuple(self.pinned(x, may_alias=may_alias) for x in invoker.operands)
+        self._enter(node)
+        givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
+        results = tuple(leaf for leaf in tree_leaves(givens) if isinstance(leaf, Given))
+        binds = node.meta.get("binds", frozenset())
+        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library=False))
+        return tree_map_only(Given, self._readable, givens)

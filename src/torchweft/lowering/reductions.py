@@ -1,0 +1,205 @@
+"""Reductions, scans and softmax. What needs a statistic of its row takes one more pass over it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir import stages
+from torchweft.ir.dtypes import DType
+from torchweft.ir.expr import Expr
+from torchweft.lowering.builder import Builder, Declined, Rule, Rules
+from torchweft.lowering.pointwise import exp, log, maximum, sqrt
+from torchweft.lowering.values import Value, lazy
+
+aten = torch.ops.aten
+RULES = Rules()
+Dims = int | Sequence[int] | None
+
+
+def _dims(x: Value, dims: Dims) -> list[int]:
+    """None and the empty list both mean every dimension."""
+    given = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return [x.dim(dim) for dim in given if x.rank]
+
+
+def count(b: Builder, x: Value, dims: Sequence[int]) -> Expr:
+    return b.number(ix.product(x.shape[dim] for dim in dims), x.dtype)
+
+
+def mean(
+    b: Builder, x: Value, dims: Sequence[int], finish: Callable[[Expr], Expr] = lambda m: m
+) -> Value:
+    return b.reduce("add", x, dims, lambda total: finish(total / count(b, x, dims)))
+
+
+def squared_distance(x: Value, centre: Value) -> Value:
+    return lazy(lambda value, middle: (value - middle) * (value - middle), x, centre)
+
+
+def _fold(op: str) -> Rule:
+    def rule(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
+        dtype = b.out.dtype
+        source = x.to(dtype).widened
+        return b.reduce(op, source, _dims(x, dims), lambda r: r.to(dtype)).reshape(b.out.shape)
+
+    return rule
+
+
+def _over_everything(rule: Rule) -> Rule:
+    return lambda b, x, *_: rule(b, x)
+
+
+def _truth(op: str) -> Rule:
+    def rule(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
+        folded = [] if dims == [] else _dims(x, dims)
+        return b.reduce(op, x.to(DType.BOOL), folded).to(b.out.dtype).reshape(b.out.shape)
+
+    return rule
+
+
+@RULES(aten.mean.dim)
+def _mean(b: Builder, x: Value, dims: Dims = None, *_: Any) -> Value:
+    dtype = b.out.dtype
+    return mean(b, x.to(dtype.compute), _dims(x, dims), lambda m: m.to(dtype)).reshape(b.out.shape)
+
+
+RULES(aten.sum.dim_IntList)(_fold("add"))
+RULES(aten.prod.dim_int)(_fold("mul"))
+RULES(aten.amax, aten.max.default)(_fold("max"))
+RULES(aten.amin, aten.min.default)(_fold("min"))
+RULES(aten.sum.default)(_over_everything(_fold("add")))
+RULES(aten.prod.default)(_over_everything(_fold("mul")))
+RULES(aten.mean.default)(_over_everything(_mean))
+RULES(aten.any)(_truth("max"))
+RULES(aten.all)(_truth("min"))
+
+
+def first_match(
+    b: Builder, x: Value, best: Value, dims: Sequence[int], last: bool = False
+) -> Value:
+    """The row-major position along `dims` of the first (or last) NaN or element equal to `best`."""
+    extents = [x.shape[dim] for dim in dims]
+    strides, everywhere = ix.dense_strides(extents), best.expand(x.shape)
+
+    def candidate(*at: ix.Index) -> Expr:
+        value, place = x.at(*at), ix.flat_offset([at[dim] for dim in dims], strides)
+        matches = value.eq(everywhere.at(*at)) | value.ne(value)
+        return ex.select(matches, ex.position(place), 0 if last else DType.I64.limits[1])
+
+    return b.reduce("max" if last else "min", Value(x.shape, DType.I64, candidate), dims)
+
+
+def _extreme(op: str) -> Rule:
+    def rule(b: Builder, x: Value, dim: int | None, *_: Any) -> tuple[Value, Value]:
+        best = b.reduce(op, x.widened, _dims(x, dim))
+        place = first_match(b, x.widened, best, _dims(x, dim))
+        return best.to(x.dtype).reshape(b.out.shape), place.reshape(b.out.shape)
+
+    return rule
+
+
+RULES(aten.max.dim)(_extreme("max"))
+RULES(aten.min.dim)(_extreme("min"))
+RULES(aten.argmax)(lambda *args: _extreme("max")(*args)[1])
+RULES(aten.argmin)(lambda *args: _extreme("min")(*args)[1])
+
+
+def _spread(finish: Callable[[Expr], Expr], with_mean: bool) -> Rule:
+    def rule(b: Builder, given: Value, dim: Dims, correction: Any, _: bool) -> Any:
+        x, dims, dtype = given.widened, _dims(given, dim), b.out.dtype
+        lost = b.number(1 if correction is None else correction, x.dtype)
+        freedom = maximum(count(b, x, dims) - lost, 0)
+        # Eager keeps the mean in float64. The mean of the residuals is what rounding it lost.
+        rough = mean(b, x, dims)
+        rest = mean(b, lazy(Expr.__sub__, x, rough), dims)
+        squares = squared_distance(lazy(Expr.__sub__, x, rough), rest)
+        spread = b.reduce("add", squares, dims, lambda total: finish(total / freedom).to(dtype))
+        centre = b.each(lambda m, r: ex.select(r.eq(r), m + r, m).to(dtype), rough, rest)
+        results = spread.reshape(b.out.shape), centre.reshape(b.out.shape)
+        return results if with_mean else results[0]
+
+    return rule
+
+
+RULES(aten.var.correction)(_spread(lambda v: v, with_mean=False))
+RULES(aten.var_mean.correction)(_spread(lambda v: v, with_mean=True))
+RULES(aten.std.correction)(_spread(sqrt, with_mean=False))
+RULES(aten.std_mean.correction)(_spread(sqrt, with_mean=True))
+
+
+@RULES(aten.linalg_vector_norm)
+def vector_norm(b: Builder, x: Value, order: Any, dims: Dims, *_: Any) -> Value:
+    if not isinstance(order, int | float):
+        raise Declined
+    norms: dict[float, tuple[str, Callable[[Expr], Expr], Callable[[Expr], Expr]]] = {
+        0: ("add", lambda v: v.ne(0).to(v.dtype), lambda r: r),
+        1: ("add", lambda v: v, lambda r: r),
+        2: ("add", lambda v: v * v, sqrt),
+        math.inf: ("max", lambda v: v, lambda r: r),
+        -math.inf: ("min", lambda v: v, lambda r: r),
+    }
+    general = "add", lambda v: ex.apply("pow", v, order), lambda r: ex.apply("pow", r, 1 / order)
+    op, term, root = norms.get(order, general)
+    dtype, folded = b.out.dtype, _dims(x, dims)
+    if all(x.shape[dim] == 1 for dim in folded) and order != 0:
+        op, term, root = norms[1]  # Eager takes no power of a lone element, which might overflow.
+    terms = lazy(lambda v: term(ex.apply("abs", v)), x.to(dtype.compute))
+    return b.reduce(op, terms, folded, lambda r: root(r).to(dtype)).reshape(b.out.shape)
+
+
+def _scan(op: str) -> Rule:
+    def rule(b: Builder, x: Value, dim: int, _: Any) -> Value:
+        dtype = b.out.dtype
+        if x.rank == 0:
+            return b.stage(x.to(dtype))
+        wide = DType.F64 if dtype is DType.F32 else dtype.compute
+        body = x.to(dtype).to(wide).at(*ix.axes(x.shape))
+        return Value.of(b.add(stages.Scan, x.shape, wide, op, x.dim(dim), body)).to(dtype)
+
+    return rule
+
+
+RULES(aten.cumsum)(_scan("add"))
+RULES(aten.cumprod)(_scan("mul"))
+
+
+def _softmax(b: Builder, x: Value, dim: int, is_safe: bool) -> Value:
+    """A safe softmax gives zeros, not NaN, for a row that is all minus infinity."""
+    dims, dtype = _dims(x, dim), b.out.dtype
+    x = x.to(dtype).widened
+    peak = b.reduce("max", x, dims, lambda m: ex.select(m.eq(-math.inf), 0, m) if is_safe else m)
+    powers = b.each(lambda value, top: exp(value - top), x, peak)
+    scale = b.reduce("add", powers, dims, lambda s: ex.select(s.eq(0), 0, 1 / s))
+    return b.each(lambda power, factor: (power * factor).to(dtype), powers, scale)
+
+
+RULES(aten._softmax)(lambda b, x, dim, _: _softmax(b, x, dim, is_safe=False))
+RULES(aten._safe_softmax)(lambda b, x, dim, _: _softmax(b, x, dim, is_safe=True))
+
+
+@RULES(aten._log_softmax)
+def log_softmax(b: Builder, x: Value, dim: int, _: bool) -> Value:
+    dims = _dims(x, dim)
+    shifted = lazy(Expr.__sub__, x.widened, b.reduce("max", x.widened, dims))
+    total = b.reduce("add", lazy(exp, shifted), dims, log)
+    return b.each(lambda value, scale: (value - scale).to(b.out.dtype), shifted, total)
+
+
+@RULES(aten._softmax_backward_data)
+def softmax_backward(b: Builder, grad: Value, y: Value, dim: int, _: Any) -> Value:
+    grad, y = grad.widened, y.widened
+    dot = b.reduce("add", lazy(Expr.__mul__, grad, y), _dims(y, dim))
+    return b.each(lambda g, p, d: (p * (g - d)).to(b.out.dtype), grad, y, dot)
+
+
+@RULES(aten._log_softmax_backward_data)
+def log_softmax_backward(b: Builder, grad: Value, y: Value, dim: int, _: Any) -> Value:
+    grad, y = grad.widened, y.widened
+    total = b.reduce("add", grad, _dims(y, dim))
+    return b.each(lambda g, p, s: (g - exp(p) * s).to(b.out.dtype), grad, y, total)

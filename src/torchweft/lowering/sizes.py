@@ -1,0 +1,56 @@
+"""From the graph's sympy expressions to the IR's polynomials, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+
+from torchweft.core.private import Max
+from torchweft.ir import index as ix
+from torchweft.ir.index import Shape, Size
+
+_UNKNOWN_HINT = 1024
+
+
+class Sizes:
+    def __init__(self, shape_env: Any) -> None:
+        self._env = shape_env
+
+    def size(self, number: Any) -> Size:
+        """What is not a polynomial becomes one more symbol, which the host evaluates."""
+        if isinstance(number, int | ix.Polynomial):
+            return number
+        if number.is_Integer:
+            return int(number)
+        if number.is_Add:
+            return ix.total(map(self.size, number.args))
+        if number.is_Mul and all(factor.is_integer for factor in number.args):
+            return ix.product(map(self.size, number.args))
+        if number.is_Pow and number.exp.is_Integer and number.exp > 0:
+            return ix.product([self.size(number.base)] * int(number.exp))
+        lower = self._env.bound_sympy(number).lower
+        least = int(lower) if lower.is_Integer and lower >= 0 else None
+        name = str(number) if number.is_Symbol else f"[{number}]"
+        return ix.Symbol(name, least, self.hint(number), number).index
+
+    def shape(self, numbers: Sequence[Any]) -> Shape:
+        return tuple(map(self.size, numbers))
+
+    def hint(self, number: Any) -> int:
+        if isinstance(number, int):
+            return number
+        known = self._env.backed_var_to_val
+        hints = {s: known.get(s, sympy.Integer(_UNKNOWN_HINT)) for s in number.free_symbols}
+        return int(number.xreplace(hints))
+
+    def at_least_zero(self, size: Size) -> Size:
+        if isinstance(size, int):
+            return max(size, 0)
+        return size if ix.is_nonnegative(size) else self.size(Max(0, source(size)))
+
+
+def source(size: Size) -> Any:
+    """The size as a number or a sympy expression."""
+    return ix.evaluate(size, lambda symbol: symbol.source)

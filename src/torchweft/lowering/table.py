@@ -1,0 +1,8 @@
+"""Every lowering rule, by operator."""
+
+from types import MappingProxyType
+
+from torchweft.lowering import factories, indexing, matmul, norms, pointwise, reductions, views
+
+_FAMILIES = factories, indexing, matmul, norms, pointwise, reductions, views
+LOWERINGS = MappingProxyType({op: rule for f in _FAMILIES for op, rule in f.RULES.items()})

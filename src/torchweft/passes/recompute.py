@@ -1,0 +1,142 @@
+"""Chooses which forward values a backward keeps, and which it computes again.
+
+It is a minimum cut. Keeping a value costs its bytes, recomputing it costs its arithmetic, and a
+value that is recomputed needs its own operands to be kept or recomputed in turn.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Collection, Iterable
+
+import networkx as nx
+import torch
+from torch.fx import Node
+
+from torchweft.core import graph as aten_graph
+from torchweft.core.graph import TensorType, is_view, tensor_types
+from torchweft.lowering import factories, pointwise, views
+from torchweft.lowering.sizes import Sizes
+from torchweft.lowering.table import LOWERINGS
+from torchweft.lowering.values import element_type
+from torchweft.passes.simplify import must_run
+
+aten = torch.ops.aten
+
+# Costs are per element, in tenths of what it costs to keep one byte.
+_BYTE = 10
+_CHEAP, _RANDOM, _TRANSCENDENTAL, _STORED_AGAIN = 1, 12, 30, 10
+# Inside a checkpoint, memory counts for this much more than time.
+_CHECKPOINT_WEIGHT = 10_000
+
+_GATHERS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default}
+_CHEAP_NAMES = """
+    add sub rsub mul div neg abs where masked_fill relu clamp clamp_min clamp_max maximum minimum eq
+    ne lt le gt ge _to_copy native_dropout_backward addcmul bitwise_and bitwise_or bitwise_not
+    logical_and logical_or logical_not hardtanh sign reciprocal sqrt rsqrt
+"""
+_CHEAP_PACKETS = {getattr(aten, name) for name in _CHEAP_NAMES.split()}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+
+
+def _is_generated(node: Node) -> bool:
+    return node.target in LOWERINGS and all(map(element_type, tensor_types(node)))
+
+
+def _needs_memory(node: Node) -> bool:
+    """Whether the node's operands are stored in any case."""
+    return getattr(node.target, "overloadpacket", None) in _PRODUCTS or not _is_generated(node)
+
+
+def _is_stored(node: Node) -> bool:
+    return any(_is_stored(user) if is_view(user) else _needs_memory(user) for user in node.users)
+
+
+def _arithmetic(node: Node) -> int | None:
+    """None where recomputing would not fuse with what needs the value."""
+    op = node.target
+    if is_view(node) or op is operator.getitem:
+        return 0
+    if not _is_generated(node):
+        return None
+    if op is aten_graph.uniform:
+        return _RANDOM
+    if op in factories.RULES or op in views.RULES or op in _GATHERS:
+        return _CHEAP
+    if op not in pointwise.RULES:
+        return None
+    is_small_power = op is aten.pow.Tensor_Scalar and node.args[1] in (2, 3)
+    return _CHEAP if is_small_power or op.overloadpacket in _CHEAP_PACKETS else _TRANSCENDENTAL  # type: ignore[union-attr]
+
+
+class _Costs:
+    def __init__(self, sizes: Sizes, free: Collection[Node]) -> None:
+        self._sizes, self._free = sizes, free
+
+    def _elements(self, kind: TensorType) -> int:
+        return math.prod(map(self._sizes.hint, kind.shape))
+
+    def of_keeping(self, node: Node) -> int | None:
+        kind = node.meta["type"]
+        if node in self._free:
+            return 0
+        if not isinstance(kind, TensorType) or (is_view(node) and not element_type(kind)):
+            return None
+        is_copy = node.op == "placeholder" or is_view(node)
+        size = _BYTE * kind.dtype.itemsize * self._elements(kind) + 1 + is_copy
+        if _is_inside_checkpoint(node):
+            return size * _CHECKPOINT_WEIGHT
+        return size if not is_copy and (_arithmetic(node) is None or _is_stored(node)) else 2 * size
+
+    def of_recomputing(self, node: Node) -> int | None:
+        if must_run(node):
+            return None
+        each = _arithmetic(node)
+        if each is None and "checkpoint" in node.meta:
+            each = _CHEAP
+        if not each:
+            return each
+        elements = sum(map(self._elements, tensor_types(node)))
+        return elements * (each + _STORED_AGAIN * _is_stored(node))
+
+
+def _is_inside_checkpoint(node: Node) -> bool:
+    region = node.meta.get("checkpoint")
+    users = [user for user in node.users if "backward" not in user.meta]
+    return region is not None and all(
+        _is_inside_checkpoint(user) if is_view(user) else user.meta.get("checkpoint") == region
+        for user in users
+    )
+
+
+def choose_kept(needed: Iterable[Node], free: Collection[Node], sizes: Sizes) -> set[Node]:
+    """The values to keep so that `needed` can be had. Those in `free` cost nothing to keep."""
+    costs, network = _Costs(sizes, free), nx.DiGraph()
+    numbers: dict[Node, int] = {}
+    pending = list(needed)
+
+    def connect(start: object, end: object, capacity: int | None = None) -> None:
+        network.add_edge(start, end, **({} if capacity is None else {"capacity": capacity}))
+
+    def made(node: Node) -> int:
+        return 2 * numbers.setdefault(node, len(numbers))
+
+    for node in pending:
+        connect(made(node) + 1, "backward")
+    while pending:
+        node = pending.pop()
+        if network.has_edge(made(node), made(node) + 1):
+            continue
+        keeping = costs.of_keeping(node)
+        recomputing = None if keeping == 0 else costs.of_recomputing(node)
+        connect(made(node), made(node) + 1, keeping)
+        connect("forward", made(node), recomputing)
+        for operand in node.all_input_nodes if recomputing is not None else ():
+            connect(made(operand) + 1, made(node))
+            pending.append(operand)
+    if not numbers:
+        return set()
+    flow = nx.algorithms.flow.boykov_kolmogorov
+    _, (before, _) = nx.minimum_cut(network, "forward", "backward", flow_func=flow)
+    return {node for node in numbers if made(node) in before and made(node) + 1 not in before}

@@ -1,0 +1,86 @@
+"""Every stage between an ATen graph and something that runs, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch.fx import Graph
+
+from torchweft.core.graph import show_graph
+from torchweft.core.records import GraphRecord, KernelSummary
+from torchweft.ir.index import Shape
+from torchweft.ir.loops import Extern, Program
+from torchweft.ir.printer import show_pipeline, show_program
+from torchweft.ir.verifier import verify_pipeline, verify_program
+from torchweft.lowering.lower import lower
+from torchweft.lowering.sizes import Sizes
+from torchweft.passes.simplify import simplify
+from torchweft.runtime.executable import Executable
+from torchweft.runtime.processor import host_processor
+from torchweft.schedule.copies import remove_copies
+from torchweft.schedule.costs import Machine
+from torchweft.schedule.fusion import fuse
+from torchweft.schedule.merging import merge_nests
+from torchweft.schedule.realise import realise
+from torchweft.schedule.tiles import tile
+from torchweft.targets.cpu import generate
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What passes from a forward to its backward, in whatever layout the forward finds best."""
+
+    saved: int = 0
+    """How many of a forward's last outputs are only for its backward."""
+    strides: Mapping[int, Shape] = field(default_factory=dict)
+    """Of a backward's inputs, by position."""
+    packed: Sequence[int] = ()
+    """The positions of a backward's inputs that lie in the forward's slab."""
+
+
+def compile_graph(
+    graph: Graph, sizes: Sizes, handover: Handover, record: GraphRecord
+) -> Executable:
+    processor = host_processor()
+    lanes = processor.vector_bits // 32
+    machine = Machine(torch.get_num_threads(), lanes, processor.l1_bytes, processor.l2_bytes)
+
+    record.trace("capture", partial(show_graph, graph))
+    graph = simplify(graph)
+    record.trace("simplify", partial(show_graph, graph))
+
+    stages = lower(graph, sizes, handover.saved, handover.strides)
+    record.trace("lower", partial(show_pipeline, stages))
+    verify_pipeline(stages)
+
+    program = realise(stages, machine)
+    record.trace("realise", partial(show_program, program))
+    for name, stage in (
+        ("remove_copies", remove_copies),
+        ("fuse", partial(fuse, machine=machine)),
+        ("merge_nests", merge_nests),
+        ("tile", tile),
+    ):
+        program = stage(program)
+        record.trace(name, partial(show_program, program))
+    verify_program(program)
+
+    functions = generate.write_functions(program, lanes)
+    record.trace("generate", partial(generate.source_of, functions.values()))
+    library = generate.build(functions, processor) if functions else None
+    _summarise(program, record)
+    return Executable(program, functions, library, machine, handover.packed)
+
+
+def _summarise(program: Program, record: GraphRecord) -> None:
+    for step in program.steps:
+        if isinstance(step, Extern):
+            listed = record.library_calls if step.call.is_library else record.fallbacks
+            listed.append(step.call.origin.operator)
+        else:
+            operators = tuple(dict.fromkeys(origin.operator for origin in step.origins))
+            lines = tuple(dict.fromkeys(origin.line for origin in step.origins))
+            record.kernels.append(KernelSummary(f"kernel{len(record.kernels)}", operators, lines))

@@ -1,0 +1,33 @@
+"""How a matrix product is shared out between tiles."""
+
+from __future__ import annotations
+
+from torchweft.ir import index as ix
+from torchweft.ir.expr import Load
+from torchweft.ir.index import Shape
+from torchweft.ir.loops import Blocking
+from torchweft.schedule.costs import Machine
+from torchweft.schedule.loop_order import step_of
+
+BLOCK_COLUMNS = 384
+"""The most columns in a tile of a kernel that is cut both ways."""
+
+
+def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -> Blocking:
+    """Tiles of whole rows fuse with the most, but each of them reads all of the right operand."""
+    _, rows, columns, depth = map(ix.hint, extents)
+    if extents[0] != 1:
+        return Blocking.ROWS
+    width = left.dtype.bytes
+    left_is_transposed = step_of(left.indices[0], 1) < step_of(left.indices[0], 3)
+    is_deep = depth >= max(256 * machine.threads, 4 * min(rows, columns))
+    if left_is_transposed and is_deep and rows * columns * width <= machine.l2_bytes // 2:
+        return Blocking.DEPTH
+    right_bytes = depth * columns * width
+    if right_bytes <= machine.l1_bytes and step_of(right.indices[0], 2) == 1:
+        return Blocking.ROWS
+    # Packing once pays when enough rows use the result.
+    affordable = machine.l2_bytes * (2 if rows < 512 else 16)
+    if left_is_transposed or rows < 16 or right_bytes > affordable:
+        return Blocking.BLOCKS
+    return Blocking.PACKED_ROWS

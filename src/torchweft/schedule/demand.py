@@ -1,0 +1,84 @@
+"""How each stage is used, and from that, whether to store it or to compute it where it is read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir.stages import Call, Contract, Map, Pinned, Pipeline, Stage, Update
+from torchweft.schedule.costs import operations
+
+# Extra instructions for each element that cost no more than storing and loading it.
+_RECOMPUTE_ALLOWANCE = 4
+_LARGEST_INLINED = 64
+
+
+@dataclass
+class Demand:
+    evaluations: int = 0
+    needs_memory: bool = False
+    is_masked: bool = False
+    order: list[int] | None = None
+    """The order of dimensions in which a reader wants it stored."""
+
+
+def demands(pipeline: Pipeline) -> dict[Stage, Demand]:
+    """A stage that nothing needs has no entry."""
+    found: dict[Stage, Demand] = defaultdict(Demand)
+    found.update((output, Demand()) for output in pipeline.outputs)
+    for step in reversed(pipeline.steps):
+        if isinstance(step, Call):
+            found.update((operand, found[operand]) for operand in step.operands)
+        elif step in found or (isinstance(step, Pinned) and step.into):
+            _note_reads(step, found)
+    return dict(found)
+
+
+def _note_reads(reader: Stage, found: dict[Stage, Demand]) -> None:
+    is_masked, work = found[reader].is_masked, reader.work()
+    if isinstance(reader, Update):
+        places = ex.indirects(index for write in reader.writes for index in write.coordinates)
+        work += [(atom.value, 1) for atom in places]
+    for root, count in work:
+        for read in ex.walk(root):
+            if not isinstance(read, ex.Read):
+                continue
+            demand = found[read.stage]
+            masks = [a for i in read.indices for a in ix.atoms(i) if isinstance(a, ix.Masked)]
+            demand.is_masked |= is_masked or bool(masks)
+            demand.evaluations += ix.hint(count)
+            if read is root and isinstance(reader, Pinned | Contract):
+                demand.needs_memory = True
+                demand.order = _wanted_order(read, reader) or demand.order
+
+
+def _wanted_order(read: ex.Read, reader: Stage) -> list[int] | None:
+    """The order in which the stage that `reader` views is already laid out as `reader` must be."""
+    if not isinstance(reader, Pinned) or reader.strides is None:
+        return None
+    strides = [ix.hint(stride) for stride in reader.strides]
+
+    def slowest(index: ix.Index) -> int:
+        found = [strides[a.position] for a in ix.atoms(index) if isinstance(a, ix.Axis)]
+        return max(found, default=0)
+
+    return sorted(range(len(read.indices)), key=lambda dim: -slowest(read.indices[dim]))
+
+
+def should_inline(stage: Map, body: ex.Expr, demand: Demand) -> bool:
+    """`body` is the stage's, with its own inlined operands in it."""
+    nodes, count = list(ex.walk(body)), max(ix.hint(ix.product(stage.shape)), 1)
+    if demand.needs_memory or len(nodes) > _LARGEST_INLINED:
+        return False
+    # A check must see every element, and none of the zeros that a masked load makes up.
+    if any(map(ex.can_fault, nodes)) and (demand.is_masked or demand.evaluations < count):
+        return False
+    streams = {
+        (node.buffer, node.indices)
+        for node in nodes
+        if isinstance(node, ex.Load) and 2 * ix.hint(node.buffer.size) > count
+    }
+    extra = operations(nodes) + _RECOMPUTE_ALLOWANCE * max(len(streams) - 1, 0)
+    return (demand.evaluations / count - 1) * extra < _RECOMPUTE_ALLOWANCE

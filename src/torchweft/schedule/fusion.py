@@ -1,0 +1,233 @@
+"""Groups nests into kernels, wherever sharing tiles is legal and the cost model says that it pays.
+
+Nests are taken in program order. Each starts as a kernel of its own and then tries to join those
+that touch the same data: producers first, or siblings that read it too.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from torchweft.ir import index as ix
+from torchweft.ir.index import Size
+from torchweft.ir.loops import Blocking, Buffer, Extern, Kernel, Matmul, Nest, Program
+from torchweft.schedule.costs import Machine
+from torchweft.schedule.grain import grain, is_in_step, with_columns
+
+# Bounds on the search, which keep fusion linear in the size of the graph.
+_MOST_MOVED_KERNELS = 24
+_MOST_CANDIDATES = 6
+
+
+def fuse(program: Program, machine: Machine) -> Program:
+    inputs = {view.buffer for view in program.inputs}
+    steps: list[Kernel | Extern] = []
+    for is_call, run in itertools.groupby(program.steps, lambda step: isinstance(step, Extern)):
+        if is_call:
+            steps += run
+        else:
+            fuser = _Fuser(machine, inputs)
+            for nest in run:
+                fuser.add(nest)
+            steps += fuser.kernels()
+    return replace(program, steps=tuple(steps))
+
+
+@dataclass(frozen=True)
+class _Use:
+    grain: Size
+    writes: bool
+    is_in_step: bool
+
+    def __or__(self, other: _Use) -> _Use:
+        in_step = self.is_in_step and other.is_in_step
+        return _Use(ix.gcd(self.grain, other.grain), self.writes or other.writes, in_step)
+
+
+@dataclass(eq=False)
+class _Group:
+    nests: list[Nest]
+    rows: Size
+    columns: Size | None
+    uses: dict[Buffer, _Use]
+    cycles: float
+    can_fault: bool
+    writes_input: bool
+    widest: int = 0
+    """The bytes of the largest buffer that its nests pass to each other."""
+    needs: set[_Group] = field(default_factory=set)
+    place: int = 0
+    absorbed_by: _Group | None = None
+
+    @property
+    def current(self) -> _Group:
+        group = self
+        while group.absorbed_by:
+            group = group.absorbed_by
+        return group
+
+    @property
+    def is_shared_out(self) -> bool:
+        return self.nests[0].owner is not None
+
+
+def _uses(nest: Nest) -> dict[Buffer, _Use]:
+    uses: dict[Buffer, _Use] = {}
+    for place, writes in nest.accesses():
+        use = _Use(grain(nest, place), writes, is_in_step(nest, place))
+        uses[place.buffer] = use | uses[place.buffer] if place.buffer in uses else use
+    return uses
+
+
+class _Fuser:
+    def __init__(self, machine: Machine, inputs: set[Buffer]) -> None:
+        self._machine, self._inputs = machine, inputs
+        self._order: list[_Group] = []
+        self._writers: dict[Buffer, list[_Group]] = defaultdict(list)
+        self._readers: dict[Buffer, list[_Group]] = defaultdict(list)
+        self._faulting: list[_Group] = []
+
+    def add(self, nest: Nest) -> None:
+        group = self._start(nest)
+        for candidate in self._candidates(group):
+            if candidate.current is not group.current:
+                self._try_to_join(
+                    *sorted((candidate.current, group.current), key=lambda g: g.place)
+                )
+        for buffer, use in _uses(nest).items():
+            (self._writers if use.writes else self._readers)[buffer].append(group)
+
+    def kernels(self) -> list[Kernel]:
+        """Neighbours too small for threads become one kernel, whether or not they share data."""
+        groups: list[_Group] = []
+        for group in self._order:
+            if not (groups and self._is_small(groups[-1], group) and self._join(groups[-1], group)):
+                groups.append(group)
+        return [Kernel(tuple(group.nests), group.rows, group.columns, ()) for group in groups]
+
+    def _is_small(self, first: _Group, second: _Group) -> bool:
+        return first.cycles + second.cycles < 3 * self._machine.launch_cycles
+
+    def _start(self, nest: Nest) -> _Group:
+        uses = _uses(nest)
+        is_blocked = isinstance(nest, Matmul) and nest.blocking is Blocking.BLOCKS
+        writes_input = any(use.writes and buffer in self._inputs for buffer, use in uses.items())
+        columns, cycles = nest.extents[2] if is_blocked else None, self._machine.cycles(nest)
+        group = _Group([nest], nest.span, columns, uses, cycles, nest.can_fault, writes_input)
+        for buffer, use in uses.items():
+            group.needs.update(self._writers[buffer], self._readers[buffer] if use.writes else ())
+        if writes_input:  # A step that raises leaves its inputs as they were.
+            self._faulting = list(dict.fromkeys(g.current for g in self._faulting))
+            group.needs.update(self._faulting)
+        if group.can_fault:
+            self._faulting.append(group)
+        group.place = len(self._order)
+        self._order.append(group)
+        return group
+
+    def _candidates(self, group: _Group) -> list[_Group]:
+        traffic: dict[_Group, int] = defaultdict(int)
+        for buffer, use in group.uses.items():
+            size = ix.hint(buffer.bytes)
+            for writer in self._writers[buffer][-1:]:
+                traffic[writer.current] += 2 * size
+            for reader in self._readers[buffer][-1:] if use.grain != 1 else ():
+                traffic[reader.current] += size
+        return sorted(traffic, key=lambda g: (-traffic[g], -g.place))[:_MOST_CANDIDATES]
+
+    def _between(self, first: _Group, second: _Group) -> list[_Group] | None:
+        """The kernels after `first` that `second` needs, unless one of them needs `first`."""
+        found: set[_Group] = set()
+        pending = [second]
+        while pending and len(found) <= _MOST_MOVED_KERNELS:
+            group = pending.pop()
+            group.needs = {need.current for need in group.needs} - {group}
+            if group is not second and first in group.needs:
+                return None
+            later = {need for need in group.needs if need.place > first.place} - found
+            found |= later
+            pending += later
+        return None if pending else sorted(found, key=lambda group: group.place)
+
+    def _try_to_join(self, first: _Group, second: _Group) -> None:
+        moved = self._between(first, second)
+        if moved is None or not self._join(first, second):
+            return
+        start, gone = first.place, {second, *moved}
+        self._order[start:] = moved + [group for group in self._order[start:] if group not in gone]
+        for place in range(start, len(self._order)):
+            self._order[place].place = place
+
+    def _join(self, first: _Group, second: _Group) -> bool:
+        """Makes `second` part of `first`, if that is legal and pays."""
+        few, many = sorted((first.uses, second.uses), key=len)
+        shared = {buffer: use | many[buffer] for buffer, use in few.items() if buffer in many}
+        passed = {buffer: use for buffer, use in shared.items() if use.writes}
+        if (
+            any(buffer.is_partial for buffer in passed)
+            or first.is_shared_out
+            or second.is_shared_out
+        ):
+            return False
+        if (first.can_fault or second.can_fault) and (first.writes_input or second.writes_input):
+            return False
+        shape = self._tiling(first, second, passed)
+        if shape is None:
+            return False
+        rows, columns, nests = shape
+        widest = max([first.widest, second.widest, *(ix.hint(buffer.bytes) for buffer in passed)])
+        if columns is None and not self._pays(first, second, shared, ix.hint(rows), widest):
+            return False
+        first.nests, first.rows, first.columns, first.widest = nests, rows, columns, widest
+        first.uses.update(second.uses | shared)
+        first.cycles += second.cycles
+        first.can_fault |= second.can_fault
+        first.writes_input |= second.writes_input
+        first.needs |= second.needs
+        second.absorbed_by = first
+        return True
+
+    def _tiling(
+        self, first: _Group, second: _Group, passed: dict[Buffer, _Use]
+    ) -> tuple[Size, Size | None, list[Nest]] | None:
+        """The rows, the columns and the nests of the joined kernel."""
+        if first.columns is None and second.columns is None:
+            rows = ix.gcd(first.rows, second.rows)
+            for use in passed.values():
+                rows = ix.gcd(rows, use.grain)
+            return rows, None, first.nests + second.nests
+        blocked = first if first.columns is not None else second
+        if not passed or not all(use.is_in_step for use in passed.values()):
+            return None
+        assert blocked.columns is not None
+        nests = []
+        for group in (first, second):
+            if group.columns is not None:
+                if (group.rows, group.columns) != (blocked.rows, blocked.columns):
+                    return None
+                nests += group.nests
+                continue
+            inner = [use for use in group.uses.values() if use.writes]
+            fitted = [with_columns(nest, blocked.columns) for nest in group.nests]
+            if not all(use.is_in_step for use in inner):
+                return None
+            if not all(nest and nest.span == blocked.rows for nest in fitted):
+                return None
+            nests += filter(None, fitted)
+        return blocked.rows, blocked.columns, nests
+
+    def _pays(
+        self, first: _Group, second: _Group, shared: dict[Buffer, _Use], rows: int, widest: int
+    ) -> bool:
+        if self._is_small(first, second):
+            return True
+        machine, sizes = self._machine, [ix.hint(group.rows) for group in (first, second)]
+        if rows < min(sizes) and widest > rows * machine.l2_bytes // 2:
+            return False
+        is_tiled = any(use.grain != 1 for use in shared.values())
+        kept = sum(ix.hint(b.bytes) for b, use in shared.items() if use.grain != 1)
+        saving = kept * machine.cycles_per_byte / machine.threads
+        apart = machine.elapsed(first.cycles, sizes[0]) + machine.elapsed(second.cycles, sizes[1])
+        return is_tiled and machine.elapsed(first.cycles + second.cycles, rows) - saving <= apart

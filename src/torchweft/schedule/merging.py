@@ -1,0 +1,103 @@
+"""Inside a kernel, nests with the same loops become one, and pass values on in registers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torchweft.ir import expr as ex
+from torchweft.ir.loops import Buffer, Extern, Fold, Kernel, Nest, Program, Store
+from torchweft.schedule.grain import refined
+
+# Past this a loop body runs out of registers, and takes long to compile.
+_LARGEST_BODY = 120
+_FURTHEST_MOVE = 8
+
+
+def merge_nests(program: Program) -> Program:
+    steps = [
+        replace(step, nests=_merged(step.nests)) if isinstance(step, Kernel) else step
+        for step in program.steps
+    ]
+    needed = {view.buffer for view in program.inputs + program.outputs}
+    kept: list[Kernel | Extern] = []
+    for step in reversed(steps):
+        if isinstance(step, Extern):
+            needed.update(step.buffers)
+            kept.append(step)
+        elif nests := _without_dead_stores(step.nests, needed):
+            kept.append(replace(step, nests=nests))
+    return replace(program, steps=tuple(reversed(kept)))
+
+
+def _without_dead_stores(nests: tuple[Nest, ...], needed: set[Buffer]) -> tuple[Nest, ...]:
+    kept = []
+    for nest in reversed(nests):
+        if stores := tuple(store for store in nest.stores if store.target.buffer in needed):
+            kept.append(nest if stores == nest.stores else replace(nest, stores=stores))
+            needed.update(load.buffer for load in kept[-1].loads)
+    return tuple(reversed(kept))
+
+
+def _merged(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
+    done: list[Nest] = []
+    for nest in nests:
+        for place in reversed(range(len(done))[-_FURTHEST_MOVE:]):
+            if merged := _merge(done[place], nest):
+                done[place] = merged
+                break
+            if _conflicts(done[place], nest):
+                done.append(nest)
+                break
+        else:
+            done.append(nest)
+    return tuple(done)
+
+
+def _conflicts(first: Nest, second: Nest) -> set[Buffer]:
+    written = {store.target.buffer for store in first.stores + second.stores}
+    return written.intersection(first.buffers, second.buffers)
+
+
+def _walks_in_order(nest: Nest) -> bool:
+    """Whether tiles cut it as they would cut an elementwise nest with the same loops."""
+    return nest.vector == len(nest.extents) - 1 and nest.sweep[:1] == (0,)
+
+
+def _on_the_same_loops(first: Nest, second: Nest) -> tuple[Nest, Nest, Nest] | None:
+    """Both nests, and the one whose loops they now have."""
+    if not all(
+        type(n) is Nest and {type(s) for s in n.stores} <= {Store, Fold} for n in (first, second)
+    ):
+        return None
+    if first.folded and second.folded:
+        shapes = {(n.extents, n.folded, n.vector, n.sweep, n.is_split) for n in (first, second)}
+        return (first, second, first) if len(shapes) == 1 else None
+    model, other = sorted((first, second), key=lambda n: (n.is_map, -len(n.extents)))
+    fitted = other.is_map and _walks_in_order(model) and refined(other, model.extents)
+    if not fitted:
+        return None
+    return (model, fitted, model) if model is first else (fitted, model, model)
+
+
+def _merge(first: Nest, second: Nest) -> Nest | None:
+    if len(first.nodes) + len(second.nodes) > _LARGEST_BODY or set(first.buffers).isdisjoint(
+        second.buffers
+    ):
+        return None
+    if (fitted := _on_the_same_loops(first, second)) is None:
+        return None
+    first, second, model = fitted
+    conflicts = _conflicts(first, second)
+    places = [{(at.buffer, at.indices) for at, _ in nest.accesses()} for nest in (first, second)]
+    met = [place for place in places[0] | places[1] if place[0] in conflicts]
+    folds = {
+        store.target.buffer for store in first.stores + second.stores if isinstance(store, Fold)
+    }
+    if len(met) > len(conflicts) or folds & conflicts or not places[0] & places[1]:
+        return None
+    stored = {store.target.buffer: store.value for store in first.stores}
+    forward = ex.Rewriter(rule=lambda e: stored.get(e.buffer, e) if isinstance(e, ex.Load) else e)
+    stores = first.stores + tuple(
+        replace(store.rewritten(forward), target=store.target) for store in second.stores
+    )
+    return replace(model, stores=stores, origins=first.origins + second.origins)

@@ -1,0 +1,275 @@
+"""From stages to loop nests: what is stored gets a buffer, a layout and a nest; the rest inlines."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir import stages
+from torchweft.ir.dtypes import DType
+from torchweft.ir.expr import Expr, Load
+from torchweft.ir.index import Axis, Index, Shape, Size
+from torchweft.ir.loops import (
+    PANEL,
+    Blocking,
+    Buffer,
+    Extern,
+    Fold,
+    Matmul,
+    Nest,
+    Pack,
+    Program,
+    Running,
+    Scatter,
+    Store,
+    View,
+)
+from torchweft.ir.stages import Origin, Pipeline, Stage
+from torchweft.schedule import loop_order
+from torchweft.schedule.blocking import choose_blocking
+from torchweft.schedule.costs import Machine
+from torchweft.schedule.demand import demands, should_inline
+from torchweft.schedule.loop_order import Role
+
+_FEWEST_SPLIT_ELEMENTS = 1 << 15
+
+
+def realise(pipeline: Pipeline, machine: Machine) -> Program:
+    realiser = _Realiser(pipeline, machine)
+    inputs = tuple(map(realiser.given, pipeline.inputs))
+    for step in pipeline.steps:
+        realiser.add(step)
+    outputs = tuple(realiser.views[output] for output in pipeline.outputs)
+    steps = (*realiser.steps, *realiser.last_steps)
+    return Program(inputs, steps, outputs, pipeline.saved, machine.threads)
+
+
+def _strides_of(load: Expr, extents: Shape, positions: range | tuple[int, ...]) -> Any:
+    """The strides of a load along some loops and the rest of its offset, if it is that simple."""
+    if not isinstance(load, Load):
+        return None
+    offset = load.indices[0]
+    strides = tuple(ix.coefficient(offset, Axis(n, extents[n])) for n in positions)
+    rest = offset - ix.flat_offset([ix.axes(extents)[n] for n in positions], strides)
+    for atom in ix.atoms(rest):
+        is_swept = isinstance(atom, Axis) and atom.position in positions
+        if is_swept or isinstance(atom, ix.Masked | ex.Indirect):
+            return None
+    return (strides, rest) if all(map(ix.is_size, strides)) else None
+
+
+class _Realiser:
+    def __init__(self, pipeline: Pipeline, machine: Machine) -> None:
+        self.steps: list[Nest | Extern] = []
+        self.last_steps: list[Nest | Extern] = []
+        self.views: dict[Stage, View] = {}
+        self._machine, self._demands = machine, demands(pipeline)
+        self._inlined: dict[Stage, Expr] = {}
+        self._packed: dict[tuple[Any, ...], Buffer] = {}
+
+    def given(self, stage: stages.Given) -> View:
+        size = ix.span(stage.shape, stage.strides)
+        buffer = Buffer(stage.name, stage.dtype or DType.U8, size)
+        self.views[stage] = View(buffer, stage.shape, stage.strides)
+        return self.views[stage]
+
+    def add(self, step: Stage | stages.Call) -> None:
+        if isinstance(step, stages.Call):
+            operands = tuple(self.views[operand] for operand in step.operands)
+            self.steps.append(Extern(step, operands, tuple(map(self.given, step.results))))
+        elif step in self._demands:
+            getattr(self, f"_{type(step).__name__.lower()}")(step)
+
+    def _resolved(self, expr: Expr) -> Any:
+        return ex.Rewriter(rule=self._resolve_read)(expr)
+
+    def _resolve_read(self, expr: Expr) -> Expr:
+        if not isinstance(expr, ex.Read):
+            return expr
+        if expr.stage in self.views:
+            return self.views[expr.stage].at(*expr.indices)
+        body = self._inlined[expr.stage]
+        if expr.indices == ix.axes(expr.stage.shape):
+            return body
+        return ex.Rewriter(dict(enumerate(expr.indices)), loop_order.tidied)(body)
+
+    def _allocate(self, stage: Stage, like: Expr | None, strides: Shape | None = None) -> View:
+        """Unless a reader wants another layout, the stage follows the data that it is made from."""
+        assert stage.dtype is not None
+        if strides is None:
+            offset = 0 if like is None else loop_order.leading_offset(like)
+            order = self._demands[stage].order
+            order = order or loop_order.memory_order(offset, range(len(stage.shape)))
+            strides = ix.dense_strides(stage.shape, order)
+        buffer = Buffer(stage.name, stage.dtype, ix.span(stage.shape, strides))
+        self.views[stage] = View(buffer, stage.shape, strides)
+        return self.views[stage]
+
+    def _fill(self, origin: Origin, view: View, body: Expr) -> list[Nest]:
+        if 0 in view.shape:
+            return []
+        # Along a stride of zero every element is the first.
+        extents = tuple(1 if s == 0 else n for n, s in zip(view.shape, view.strides, strict=True))
+        if extents != view.shape:
+            body = ex.Rewriter(dict(enumerate(ix.axes(extents))))(body)
+        return [
+            loop_order.elementwise_nest(origin, extents, Store(view.at(*ix.axes(extents)), body))
+        ]
+
+    def _hostscalar(self, stage: stages.HostScalar) -> None:
+        assert stage.dtype is not None
+        self.views[stage] = View(Buffer(stage.name, stage.dtype, 1, stage.source), (), ())
+
+    def _map(self, stage: stages.Map) -> None:
+        body = self._resolved(stage.body)
+        if should_inline(stage, body, self._demands[stage]):
+            self._inlined[stage] = body
+        else:
+            self.steps += self._fill(stage.origin, self._allocate(stage, body), body)
+
+    def _pinned(self, stage: stages.Pinned) -> None:
+        body = self._resolved(stage.body)
+        found = stage.may_alias and _strides_of(body, stage.shape, range(len(stage.shape)))
+        if found and stage.strides is not None and body.buffer.host_source is None:
+            wanted = zip(stage.shape, found[0], stage.strides, strict=True)
+            if all(n == 1 or actual == stride for n, actual, stride in wanted):
+                self.views[stage] = View(body.buffer, stage.shape, stage.strides, found[1])
+                return
+        view = self._allocate(stage, body, stage.strides)
+        self.steps += self._fill(stage.origin, view, body)
+        if stage.into:
+            copied = view.at(*ix.axes(stage.shape))
+            self.last_steps += self._fill(stage.origin, self.views[stage.into], copied)
+
+    def _scan(self, stage: stages.Scan) -> None:
+        body = self._resolved(stage.body)
+        store = Running(self._allocate(stage, body).at(*ix.axes(stage.shape)), body, stage.op)
+        self.steps.append(self._folding(stage.origin, stage.shape, [stage.dim], store))
+
+    def _reduce(self, stage: stages.Reduce) -> None:
+        body, extents = self._resolved(stage.body), stage.shape + stage.folded
+        target = self._allocate(stage, body).at(*ix.axes(stage.shape))
+        store = Fold(target, body, stage.op, self._resolved(stage.finish))
+        nest = self._folding(stage.origin, extents, range(len(stage.shape), len(extents)), store)
+        if nest.sweep and nest.sweep[0] >= len(nest.extents) - nest.folded:
+            is_long_sum = stage.op == "add" and body.dtype is DType.F32
+            self._add_split(nest, DType.F64 if is_long_sum else body.dtype)
+        else:
+            self.steps.append(nest)
+
+    def _folding(self, origin: Origin, extents: Shape, folded: Any, store: Store) -> Nest:
+        def should_split(results: int, terms: int, rows_are_folded: bool) -> bool:
+            is_long = results * terms >= _FEWEST_SPLIT_ELEMENTS and terms >= 16 * threads
+            return is_long and (rows_are_folded or results < threads)
+
+        threads, lanes = self._machine.threads, self._machine.lanes
+        return loop_order.folding_nest(origin, extents, folded, store, lanes, should_split)
+
+    def _add_split(self, nest: Nest, dtype: DType) -> None:
+        """Each task folds its own rows; a second nest folds the tasks' results in their order."""
+        (fold,), tasks = nest.stores, self._machine.threads
+        assert isinstance(fold, Fold)
+        shape = nest.extents[: -nest.folded]
+        count, place = ix.product(shape), ix.flat_offset(ix.axes(shape), ix.dense_strides(shape))
+        partial = Buffer(f"{fold.target.buffer.name}_parts", dtype, count * tasks, is_partial=True)
+        so_far = ex.Folded(fold.value.dtype, (), ()).to(dtype)
+        part = Fold(ex.load(partial, place), fold.value, fold.op, so_far)
+        self.steps.append(replace(nest, stores=(part,)))
+
+        whole = ex.Folded(dtype, (), ()).to(fold.value.dtype)
+        finish = ex.Rewriter(rule=lambda e: whole if isinstance(e, ex.Folded) else e)(fold.finish)
+        parts = ex.load(partial, ix.axes((*shape, tasks))[-1] * count + place)
+        store, lanes = Fold(fold.target, parts, fold.op, finish), self._machine.lanes
+        self.steps.append(
+            loop_order.folding_nest(
+                nest.origins[0], (*shape, tasks), [len(shape)], store, lanes, lambda *_: False
+            )
+        )
+
+    def _update(self, stage: stages.Update) -> None:
+        base = None if stage.base is None else self._resolved(stage.base)
+        view = self._allocate(stage, base)
+        if base is not None:
+            self.steps += self._fill(stage.origin, view, base)
+        for write in stage.writes:
+            resolve = ex.Rewriter(rule=self._resolve_read)
+            coordinates = [resolve.index(index) for index in write.coordinates]
+            target, value = view.at(*coordinates), resolve(write.value)
+            picked = ex.indirects(coordinates)
+            if not picked and not write.accumulates:
+                nest = loop_order.elementwise_nest(
+                    stage.origin, write.extents, Store(target, value)
+                )
+            else:
+                roles = [
+                    Role.PARALLEL if a in coordinates else Role.SERIAL
+                    for a in ix.axes(write.extents)
+                ]
+                owner = (picked[0].index, picked[0].extent) if picked else (0, 1)
+                scatter = Scatter(target, value, write.accumulates)
+                nest = loop_order.scatter_nest(stage.origin, write.extents, roles, scatter, owner)
+            self.steps.append(nest)
+
+    def _operand(self, stage: stages.Contract, expr: Expr, positions: tuple[int, int]) -> Load:
+        """The operand as a strided load, which may take a copy."""
+        extents, value = (*stage.shape, stage.depth), self._resolved(expr)
+        if _strides_of(value, extents, positions):
+            return value
+        used = ex.loops_of(value) | set(positions)
+        shape = tuple(extent if n in used else 1 for n, extent in enumerate(extents))
+        order = loop_order.memory_order(loop_order.leading_offset(value), positions)
+        strides = ix.dense_strides(shape, [0, 6 - sum(positions), *order])
+        buffer = Buffer(f"{stage.name}_{len(self.steps)}", value.dtype, ix.product(shape))
+        view = View(buffer, shape, strides)
+        self.steps += self._fill(stage.origin, view, value)
+        return view.at(*ix.axes(shape))
+
+    def _pack(self, origin: Origin, right: Load, extents: Shape) -> Load:
+        _, _, columns, depth = extents
+        key = right.buffer, right.indices, columns, depth
+        if key not in self._packed:
+            panels: Size = ix.floordiv(columns + PANEL - 1, PANEL)
+            buffer = Buffer(f"{right.buffer.name}_packed", right.dtype, panels * PANEL * depth)
+            panel, column, k = ix.axes((panels, PANEL, depth))
+            moved: dict[int, Index] = {2: panel * PANEL + column, 3: k}
+            target = ex.load(buffer, (panel * PANEL + column) * depth + k)
+            self._packed[key] = buffer
+            self.steps.append(
+                Pack(
+                    origins=(origin,),
+                    extents=(panels, PANEL, depth),
+                    stores=(Store(target, ex.Rewriter(moved)(right)),),
+                    sweep=(0,),
+                    vector=1,
+                    columns=columns,
+                )
+            )
+        _, _, column, k = ix.axes(extents)
+        return ex.load(self._packed[key], column * depth + k)
+
+    def _contract(self, stage: stages.Contract) -> None:
+        extents = (*stage.shape, stage.depth)
+        left, right = (
+            self._operand(stage, stage.left, (1, 3)),
+            self._operand(stage, stage.right, (3, 2)),
+        )
+        blocking = choose_blocking(extents, left, right, self._machine)
+        if blocking is Blocking.PACKED_ROWS:
+            right = self._pack(stage.origin, right, extents)
+        view = self._allocate(stage, None, ix.dense_strides(stage.shape))
+        result = ex.Folded(left.dtype, (), ())
+        nest = Matmul(
+            origins=(stage.origin,),
+            extents=extents,
+            stores=(Fold(view.at(*ix.axes(stage.shape)), left * right, "add", result),),
+            sweep=(3,) if blocking is Blocking.DEPTH else (0, 1),
+            vector=2,
+            folded=1,
+            blocking=blocking,
+        )
+        if blocking is Blocking.DEPTH:
+            self._add_split(nest, left.dtype)
+        else:
+            self.steps.append(nest)

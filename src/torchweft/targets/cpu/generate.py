@@ -1,0 +1,47 @@
+"""A program's kernels as one loaded library."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from torchweft.ir.dtypes import DType
+from torchweft.ir.loops import Kernel, Matmul, Nest, Pack, Program
+from torchweft.runtime.plan import NestFunction
+from torchweft.runtime.processor import Processor
+from torchweft.runtime.toolchain import build_library
+from torchweft.targets.cpu.nests import write_nest
+from torchweft.targets.cpu.products import write_matmul, write_pack
+
+_SUPPORT = Path(__file__).parent / "support"
+_GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
+# Enough source to outweigh a compiler's start, and little enough to spread over the cores.
+_UNIT_CHARACTERS = 12_000
+
+
+def write_functions(program: Program, lanes: int) -> dict[Nest, NestFunction]:
+    def write(nest: Nest, kernel: Kernel) -> NestFunction:
+        if isinstance(nest, Matmul):
+            return write_matmul(nest)
+        if isinstance(nest, Pack):
+            return write_pack(nest)
+        return write_nest(nest, kernel.columns is not None, lanes)
+
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
+
+
+def source_of(functions: Iterable[NestFunction]) -> str:
+    return "\n".join(['#include "nest.h"\n', *dict.fromkeys(f.source for f in functions)])
+
+
+def build(functions: Mapping[Nest, NestFunction], processor: Processor) -> ctypes.CDLL:
+    units: list[list[NestFunction]] = [[]]
+    for function in {function.name: function for function in functions.values()}.values():
+        if sum(len(other.source) for other in units[-1]) > _UNIT_CHARACTERS:
+            units.append([])
+        units[-1].append(function)
+    multiplied = {n.stores[0].target.dtype for n in functions if isinstance(n, Matmul | Pack)}
+    shared = ['#include "launch.c"', *(_GEMM_UNITS[dtype] for dtype in sorted(multiplied))]
+    return build_library([source_of(unit) for unit in units], shared, _SUPPORT, processor)
