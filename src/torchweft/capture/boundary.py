@@ -19,7 +19,7 @@ from torchweft.capture import subclasses
 from torchweft.capture.aliasing import Storage, Storages, geometry
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import strided_view
-from torchweft.core.symbolic import Values, evaluator, frozen
+from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, deferred_evaluator, frozen
 
 Take = Callable[[Sequence[Any], Sequence[Any], Values], Any]
 """From the inputs, the results of the level below, and the symbols' values."""
@@ -50,7 +50,7 @@ class Written:
 
 def _view_taker(source: Take, tensor: Tensor, storage: Storage, detaches: bool) -> Take:
     strides, offset = storage.place_of(tensor)
-    place = evaluator(([*map(frozen, tensor.shape)], [*map(frozen, strides)], frozen(offset)))
+    place = deferred_evaluator((tuple(tensor.shape), strides, offset))
 
     def take(inputs: Sequence[Any], results: Sequence[Any], values: Values) -> Tensor:
         base = source(inputs, results, values)
@@ -112,10 +112,9 @@ class Boundary:
 
     def _take(self, output: Any, position: int) -> Take:
         if not isinstance(output, Tensor):
-            value = frozen(output)
-            if value is output:
+            if not isinstance(output, SYMBOLIC_TYPES):
                 return lambda inputs, results, values: output
-            compute = evaluator(value)
+            compute = deferred_evaluator(output)
             return lambda inputs, results, values: compute(values)
         if id(output) in self._inputs:
             return _input(self._inputs[id(output)])

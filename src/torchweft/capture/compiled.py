@@ -57,7 +57,8 @@ class CompiledFunction:
             torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         )
         self._starts_with_grad = torch.is_grad_enabled()
-        self.joint = joint = trace_joint(function, arguments, Tracer(fake_mode, options))
+        with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
+            self.joint = joint = trace_joint(function, arguments, Tracer(fake_mode, options))
         self._sizes = Sizes(fake_mode.shape_env)
         forward, handover = joint.graph, Handover()
         if joint.differentiable:
@@ -328,5 +329,6 @@ class _Node(torch.autograd.Function):
         return function.forward(ctx, values, args)
 
     @staticmethod
+    @torch.compiler.disable  # A backward may start inside a frame that Dynamo is watching.
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
         return None, None, *ctx.function.backward(ctx, tangents)

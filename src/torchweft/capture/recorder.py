@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.capture import schemas
 from torchweft.capture.aliasing import Storages, geometry
+from torchweft.capture.layouts import as_in_eager
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
@@ -91,7 +92,8 @@ class Recorder(private.TorchDispatchMode):
 
     def emit(self, target: Any, args: Sequence[Any], kind: Any, kwargs: Any = None) -> Node:
         name = getattr(target, "__name__", "call").partition(".")[0]
-        node = self.graph.create_node("call_function", target, tuple(args), kwargs, name)
+        node = self.graph.create_node("call_function", target, name=name)
+        node.args, node.kwargs = tuple(args), kwargs or {}  # `create_node` warns of a raw SymInt.
         node.meta = self.tags() | {"type": kind}
         return node
 
@@ -164,7 +166,7 @@ class Recorder(private.TorchDispatchMode):
         if decomposition and (
             is_needed or all(element_type(TensorType.of(t)) for t in tensors_in(args))
         ):
-            expected = op(*args, **kwargs)
+            expected = as_in_eager(op, args, op(*args, **kwargs))
             with self:
                 found = decomposition(*args, **kwargs)
             if found is not NotImplemented:
@@ -203,7 +205,7 @@ class Recorder(private.TorchDispatchMode):
         return map_aggregate(values, operand)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = op(*args, **kwargs)
+        result = as_in_eager(op, args, op(*args, **kwargs))
         if op is aten.as_strided.default:
             if (
                 self.storages.of(result).source
@@ -310,7 +312,7 @@ class Recorder(private.TorchDispatchMode):
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
             computed = tensors_in(self._dispatch(functional, args, inputs))
             values = [self.storages.read(tensor) for tensor in computed]
-            result = op(*args, **kwargs)
+            result = as_in_eager(op, args, op(*args, **kwargs))
         else:
             values, result = self._on_copies(op, named, written)
         fresh = [tensor for tensor in tensors_in(result) if not any(tensor is w for w in written)]

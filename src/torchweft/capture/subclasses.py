@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchweft.core.errors import Untraceable
 from torchweft.core.private import is_traceable_wrapper_subclass
-from torchweft.core.symbolic import Values, evaluator, frozen
+from torchweft.core.symbolic import Values, deferred_evaluator
 
 
 def parts(value: Any) -> list[Any]:
@@ -55,7 +55,7 @@ def outer_layouts(value: Any) -> list[tuple[Any, Any]]:
     inner = [getattr(value, name) for name in value.__tensor_flatten__()[0]]
     return [
         *(layout for item in inner for layout in outer_layouts(item)),
-        (value.shape, value.stride()),
+        (tuple(value.shape), value.stride()),
     ]
 
 
@@ -64,8 +64,7 @@ class Assembler:
 
     def __init__(self, traced: Tensor) -> None:
         self.structure, self.count = Structure.of(traced), len(parts(traced))
-        layouts = [[[*map(frozen, sizes)] for sizes in layout] for layout in outer_layouts(traced)]
-        self._layouts = evaluator(layouts)
+        self._layouts = deferred_evaluator(outer_layouts(traced))
 
     def __call__(self, plain: Iterator[Any], values: Values) -> Any:
         return self.structure.build(plain, iter(self._layouts(values)))

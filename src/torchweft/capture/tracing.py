@@ -49,6 +49,7 @@ class Tracer:
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
         self._checkpoint: int | None = None
+        self._ambient_node = private.current_autograd_node()
         self._regions = itertools.count()
         self._sequence: list[int] = []
         self._lines: list[str] = []
@@ -56,6 +57,7 @@ class Tracer:
     def _tags(self) -> dict[str, Any]:
         tags: dict[str, Any] = {"line": self.line}
         node = private.current_autograd_node()
+        node = None if node is self._ambient_node else node
         if node is not None and self._lines:
             tags["line"] = self._lines[bisect.bisect_right(self._sequence, node._sequence_nr()) - 1]
         if self.reach is not None:

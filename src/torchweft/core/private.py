@@ -1,5 +1,8 @@
 """Every private PyTorch name that Weft leans on, so that a new release is checked in one place."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -8,6 +11,7 @@ from torch._higher_order_ops.effects import _get_effect as declared_effect
 from torch._higher_order_ops.effects import _register_effectful_op as declare_effect
 from torch._library.fake_class_registry import FakeScriptObject, maybe_to_fake_obj
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -36,6 +40,16 @@ storage_use_count = torch._C._storage_Use_Count
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 TORCH_LIBRARY = torch._C.__file__
 
+
+@contextlib.contextmanager
+def ignoring_saved_tensor_hooks() -> Iterator[None]:
+    was_tracing = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
+        yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
+
+
 __all__ = [
     "DataDependentOutputException",
     "DynamicOutputShapeException",
@@ -59,5 +73,6 @@ __all__ = [
     "enable_python_dispatcher",
     "is_traceable_wrapper_subclass",
     "maybe_to_fake_obj",
+    "suggest_memory_format",
     "unset_fake_temporarily",
 ]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
 import torch
+from torch.fx.node import map_aggregate
 
 from torchweft.core.private import PythonPrinter
 
@@ -30,6 +32,12 @@ def _source(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({''.join(f'{_source(item)}, ' for item in value)})"
     return PythonPrinter().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
+
+
+def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
+    """For PyTorch's symbolic numbers during a trace, which may yet learn that two are equal."""
+    evaluate = functools.cache(lambda: evaluator(map_aggregate(value, frozen)))
+    return lambda values: evaluate()(values)
 
 
 def evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:

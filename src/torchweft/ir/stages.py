@@ -123,7 +123,7 @@ class Update(Stage):
 
 @dataclass(frozen=True, eq=False)
 class Pinned(Map):
-    """A map that leaves the compiled code, so it is stored: with `strides`, if they are set."""
+    """A map that must be stored: with `strides`, if they are set."""
 
     strides: Shape | None
     may_alias: bool = False

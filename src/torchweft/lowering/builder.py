@@ -27,6 +27,10 @@ class Declined(Exception):
     """Raised by a rule for a case that it leaves to PyTorch."""
 
 
+class BetterInPyTorch(Declined):
+    """Raised by a rule for a case that it could lower, but that PyTorch's library runs faster."""
+
+
 def overloads(ops: Iterable[Any]) -> list[Any]:
     """A packet stands for those of its overloads that write to nothing and return tensors."""
     found = []
@@ -97,6 +101,11 @@ class Builder:
     def stage(self, value: Value) -> Value:
         """The value as a stage of its own, so that the scheduler may store it."""
         return value if value.stage else self.map(value.shape, value.at)
+
+    def stored(self, value: Value) -> Value:
+        """The value in memory, in row-major order."""
+        body, strides = value.at(*ix.axes(value.shape)), ix.dense_strides(value.shape)
+        return Value.of(self.add(stages.Pinned, value.shape, value.dtype, body, strides))
 
     def each(self, function: Callable[..., Expr], *values: Value) -> Value:
         return self.stage(lazy(function, *values))

@@ -6,7 +6,7 @@ One that returns `NotImplemented` stays as it is.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -78,6 +78,36 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *re
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, *rest)
     return aten._native_batch_norm_legit.default(x, weight, bias, mean, variance, *rest)
+
+
+def _even_windows(x: Tensor, size: Sequence[int]) -> list[int] | None:
+    pairs = list(zip(x.shape[-2:], size[-2:], strict=True))
+    is_even = all(type(n) is int and type(m) is int and n and m and n % m == 0 for n, m in pairs)
+    return [n // m for n, m in pairs] if is_even else None
+
+
+@_OURS(aten._adaptive_avg_pool2d)
+def _adaptive_average(x: Tensor, size: Sequence[int]) -> Any:
+    taps = _even_windows(x, size)
+    return aten.avg_pool2d(x, taps) if taps else NotImplemented
+
+
+@_OURS(aten._adaptive_avg_pool2d_backward)
+def _adaptive_average_backward(grad: Tensor, x: Tensor) -> Any:
+    taps = _even_windows(x, grad.shape)
+    return (
+        aten.avg_pool2d_backward(grad, x, taps, taps, [0], False, True, None)
+        if taps
+        else NotImplemented
+    )
+
+
+@_OURS(aten.upsample_nearest2d_backward)
+def _upsample_backward(grad: Tensor, size: Any, shape: Any, *scales: float | None) -> Any:
+    taps = _even_windows(grad, shape)
+    if not taps or any(scale not in (None, tap) for scale, tap in zip(scales, taps, strict=False)):
+        return NotImplemented
+    return aten.avg_pool2d(grad, taps, divisor_override=1)
 
 
 def _unit(like: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from torchweft.ir import expr as ex
-from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Fault
 from torchweft.ir.index import Index, Shape, Size

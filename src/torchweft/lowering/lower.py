@@ -17,7 +17,7 @@ from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
 from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
-from torchweft.lowering.builder import Builder, Declined, Expected
+from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected
 from torchweft.lowering.calls import Invoker
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
@@ -80,8 +80,8 @@ class _Lowering:
         else:
             try:
                 self._lowered[node] = self._generated(node)
-            except Declined:
-                self._lowered[node] = self._called(node)
+            except Declined as reason:
+                self._lowered[node] = self._called(node, isinstance(reason, BetterInPyTorch))
 
     def pinned(self, node: Node, keeps_strides: bool = True, **fields: Any) -> Given | Pinned:
         value, b = self._lowered[node], self.builder
@@ -136,7 +136,7 @@ class _Lowering:
         # A rule may hand back its operand, but the result is never that very tensor.
         return tree_map_only(Value, _without_identity, result)
 
-    def _called(self, node: Node) -> Any:
+    def _called(self, node: Node, is_library: bool) -> Any:
         b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
         # Only ATen is known neither to keep an operand nor, outside its views, to return one.
         is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
@@ -146,5 +146,5 @@ class _Lowering:
         givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
         results = tuple(leaf for leaf in tree_leaves(givens) if isinstance(leaf, Given))
         binds = node.meta.get("binds", frozenset())
-        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library=False))
+        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library))
         return tree_map_only(Given, self._readable, givens)

@@ -13,7 +13,7 @@ from torchweft.ir import index as ix
 from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
-from torchweft.lowering.builder import Builder, Declined, Rule, Rules
+from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Rule, Rules
 from torchweft.lowering.pointwise import exp, log, maximum, sqrt
 from torchweft.lowering.values import Value, lazy
 
@@ -52,7 +52,12 @@ def _fold(op: str) -> Rule:
 
 
 def _over_everything(rule: Rule) -> Rule:
-    return lambda b, x, *_: rule(b, x)
+    def whole(b: Builder, x: Value, *_: Any) -> Value:
+        if b.sizes.depends_on_data(x.count):
+            raise BetterInPyTorch  # Whether to split it over threads can only be told at run time.
+        return rule(b, x)
+
+    return whole
 
 
 def _truth(op: str) -> Rule:
@@ -80,19 +85,22 @@ RULES(aten.any)(_truth("max"))
 RULES(aten.all)(_truth("min"))
 
 
-def first_match(
-    b: Builder, x: Value, best: Value, dims: Sequence[int], last: bool = False
-) -> Value:
-    """The row-major position along `dims` of the first (or last) NaN or element equal to `best`."""
+def first_match(b: Builder, x: Value, best: Value, dims: Sequence[int]) -> Value:
+    """The row-major position along `dims` of the first NaN or element equal to `best`."""
     extents = [x.shape[dim] for dim in dims]
-    strides, everywhere = ix.dense_strides(extents), best.expand(x.shape)
+    strides, everywhere, total = (
+        ix.dense_strides(extents),
+        best.expand(x.shape),
+        ix.product(extents),
+    )
+    dtype = DType.I32 if isinstance(total, int) and total < 2**31 else DType.I64
 
     def candidate(*at: ix.Index) -> Expr:
         value, place = x.at(*at), ix.flat_offset([at[dim] for dim in dims], strides)
         matches = value.eq(everywhere.at(*at)) | value.ne(value)
-        return ex.select(matches, ex.position(place), 0 if last else DType.I64.limits[1])
+        return ex.select(matches, ex.position(place).to(dtype), dtype.limits[1])
 
-    return b.reduce("max" if last else "min", Value(x.shape, DType.I64, candidate), dims)
+    return b.reduce("min", Value(x.shape, dtype, candidate), dims, lambda p: p.to(DType.I64))
 
 
 def _extreme(op: str) -> Rule:

@@ -45,6 +45,10 @@ class Sizes:
         hints = {s: known.get(s, sympy.Integer(_UNKNOWN_HINT)) for s in number.free_symbols}
         return int(number.xreplace(hints))
 
+    def depends_on_data(self, size: Size) -> bool:
+        symbols = getattr(source(size), "free_symbols", ())
+        return any(symbol not in self._env.backed_var_to_val for symbol in symbols)
+
     def at_least_zero(self, size: Size) -> Size:
         if isinstance(size, int):
             return max(size, 0)

@@ -2,7 +2,17 @@
 
 from types import MappingProxyType
 
-from torchweft.lowering import factories, indexing, matmul, norms, pointwise, reductions, views
+from torchweft.lowering import (
+    convolution,
+    factories,
+    indexing,
+    matmul,
+    norms,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
 
-_FAMILIES = factories, indexing, matmul, norms, pointwise, reductions, views
+_FAMILIES = convolution, pooling, factories, indexing, matmul, norms, pointwise, reductions, views
 LOWERINGS = MappingProxyType({op: rule for f in _FAMILIES for op, rule in f.RULES.items()})

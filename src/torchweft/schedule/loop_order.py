@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import Nest, Running, Scatter, Store
+from torchweft.ir.simplify import tidied
 from torchweft.ir.stages import Origin
 
 
@@ -44,11 +45,6 @@ class _Loops:
     @property
     def listed(self) -> list[tuple[Size, Role]]:
         return list(zip(self.extents, self.roles, strict=True))
-
-
-def tidied(expr: ex.Expr) -> ex.Expr:
-    indices = tuple(map(ix.without_remainders, expr.indices))
-    return expr if indices == expr.indices else replace(expr, indices=indices)
 
 
 def step_of(offset: Index, position: int) -> int:

@@ -26,6 +26,7 @@ from torchweft.ir.loops import (
     Store,
     View,
 )
+from torchweft.ir.simplify import tidied
 from torchweft.ir.stages import Origin, Pipeline, Stage
 from torchweft.schedule import loop_order
 from torchweft.schedule.blocking import choose_blocking
@@ -87,13 +88,13 @@ class _Realiser:
 
     def _resolve_read(self, expr: Expr) -> Expr:
         if not isinstance(expr, ex.Read):
-            return expr
+            return tidied(expr)
         if expr.stage in self.views:
             return self.views[expr.stage].at(*expr.indices)
         body = self._inlined[expr.stage]
         if expr.indices == ix.axes(expr.stage.shape):
             return body
-        return ex.Rewriter(dict(enumerate(expr.indices)), loop_order.tidied)(body)
+        return ex.Rewriter(dict(enumerate(expr.indices)), tidied)(body)
 
     def _allocate(self, stage: Stage, like: Expr | None, strides: Shape | None = None) -> View:
         """Unless a reader wants another layout, the stage follows the data that it is made from."""

@@ -11,10 +11,10 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Index, Size
 from torchweft.ir.loops import Blocking, Buffer, Kernel, Matmul, Nest, Program
+from torchweft.ir.simplify import tidied
 from torchweft.schedule.blocking import BLOCK_COLUMNS
 from torchweft.schedule.costs import Machine
 from torchweft.schedule.grain import grain
-from torchweft.schedule.loop_order import tidied
 
 # The rows that a product wants in a tile: a multiple of every register tile's.
 _PRODUCT_ROWS = 24

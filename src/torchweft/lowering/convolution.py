@@ -1,0 +1,170 @@
+"""Convolution as a matrix product with the windows of its input, channels last.
+
+The windows are a stage like any other, so they are made tile by tile and never reach memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchweft.ir import index as ix
+from torchweft.ir.expr import Expr
+from torchweft.ir.index import Shape, Size
+from torchweft.lowering.builder import Builder, Declined, Rules
+from torchweft.lowering.matmul import contract
+from torchweft.lowering.values import Value, lazy
+from torchweft.lowering.windows import Windows, channels_first, channels_last, per_dim
+
+aten = torch.ops.aten
+RULES = Rules()
+
+
+def _by_group(x: Value, groups: int) -> Value:
+    """Splits the last dimension into groups, and puts the groups first."""
+    width = ix.exact_quotient(x.shape[-1], groups)
+    if width is None:
+        raise Declined
+    return x.reshape((*x.shape[:-1], groups, width)).permute(
+        [x.rank - 1, *range(x.rank - 1), x.rank]
+    )
+
+
+def _ungrouped(x: Value, shape: Shape) -> Value:
+    return x.permute([*range(1, x.rank - 1), 0, x.rank - 1]).reshape(shape)
+
+
+def _matrices(x: Value, rows: Size) -> Value:
+    return x.reshape((x.shape[0], rows, ix.floordiv(ix.product(x.shape[1:]), rows)))
+
+
+class _Convolution:
+    """Values are channels last; the weight is (out channel, *taps, in channel of the group)."""
+
+    def __init__(self, b: Builder, windows: Windows, groups: int, batch: Size) -> None:
+        self._b, self._windows, self._groups = b, windows, groups
+        self._outer = (batch, *windows.places)
+        self._rows = ix.product(self._outer)
+        self._tap_dims = range(1 + windows.rank, 1 + 2 * windows.rank)
+
+    def _patches(self, x: Value) -> Value:
+        """(group, window, tap and channel)."""
+        patches = _by_group(self._windows.gather(x, 0), self._groups)
+        is_pointwise = (
+            self._windows.extents == self._windows.places and ix.product(self._windows.taps) == 1
+        )
+        return _matrices(patches if is_pointwise else self._b.stored(patches), self._rows)
+
+    def _filters(self, weight: Value) -> Value:
+        """(group, out channel, tap and channel)."""
+        width = ix.floordiv(weight.shape[0], self._groups)
+        return weight.reshape((self._groups, width, ix.product(weight.shape[1:])))
+
+    def _is_depthwise(self, weight_shape: Shape) -> bool:
+        return self._groups > 1 and weight_shape[0] == self._groups and weight_shape[-1] == 1
+
+    def _per_channel(self, weight: Value) -> Value:
+        return weight.permute([-1, *range(1, weight.rank - 1), 0]).reshape(
+            (*weight.shape[1:-1], weight.shape[0])
+        )
+
+    def _at_each_tap(self, y: Value) -> Value:
+        return y.reshape((*self._outer, *[1] * self._windows.rank, y.shape[-1]))
+
+    def forward(self, x: Value, weight: Value) -> Value:
+        b, shape = self._b, (*self._outer, weight.shape[0])
+        if self._is_depthwise(weight.shape):
+            terms = lazy(
+                Expr.__mul__, self._windows.gather(x, 0), b.stored(self._per_channel(weight))
+            )
+            return b.reduce("add", terms, self._tap_dims).reshape(shape)
+        return _ungrouped(
+            contract(b, self._patches(x), self._filters(weight).permute([0, 2, 1])), shape
+        )
+
+    def input_gradient(self, grad: Value, weight: Value) -> Value:
+        b, windows, groups = self._b, self._windows, self._groups
+        if set(windows.strides) == {1}:
+            return self._reversed(grad.shape[0]).forward(grad, self._flipped(weight))
+        if self._is_depthwise(weight.shape):
+            each = lazy(Expr.__mul__, self._at_each_tap(grad), b.stored(self._per_channel(weight)))
+            return windows.scatter(b, each)
+        shares = contract(b, _matrices(_by_group(grad, groups), self._rows), self._filters(weight))
+        shape = (*self._outer, *windows.taps, weight.shape[-1])
+        return windows.scatter(
+            b, _ungrouped(shares.reshape((groups, *shape)), (*shape[:-1], groups * shape[-1]))
+        )
+
+    def _reversed(self, batch: Size) -> _Convolution:
+        """With strides of one, the input's gradient is a convolution too."""
+        old = self._windows
+        padding = [
+            (n - 1) * gap - pad
+            for n, gap, pad in zip(old.taps, old.dilation, old.padding, strict=True)
+        ]
+        windows = replace(old, extents=old.places, places=old.extents, padding=padding)
+        return _Convolution(self._b, windows, self._groups, batch)
+
+    def _flipped(self, weight: Value) -> Value:
+        taps, inner = self._windows.taps, weight.shape[-1]
+        width = ix.floordiv(weight.shape[0], self._groups)
+
+        def source(channel: ix.Index, *at: ix.Index) -> Sequence[ix.Index]:
+            group, within = ix.unravel(channel, (self._groups, inner))
+            return (
+                group * width + at[-1],
+                *(n - 1 - i for n, i in zip(taps, at, strict=False)),
+                within,
+            )
+
+        return weight.view((self._groups * inner, *taps, width), source)
+
+    def weight_gradient(self, grad: Value, x: Value, shape: Shape) -> Value:
+        if self._is_depthwise(shape):
+            terms = lazy(Expr.__mul__, self._windows.gather(x, 0), self._at_each_tap(grad))
+            total = self._b.reduce("add", terms, range(len(self._outer)))
+            return total.permute([-1, *range(total.rank - 1)]).reshape(shape)
+        grad = _matrices(_by_group(grad, self._groups), self._rows).permute([0, 2, 1])
+        return contract(self._b, grad, self._patches(x)).reshape(shape)
+
+
+def _prepare(b: Builder, large: Shape, small: Shape, weight: Value, *settings: Any) -> _Convolution:
+    """`large` is the shape that the windows slide over, and `small` has one place for each."""
+    *geometry, groups = settings
+    if not weight.dtype.is_float or not isinstance(groups, int) or len(large) != weight.rank:
+        raise Declined
+    numbers = (per_dim(setting, weight.rank - 2) for setting in geometry)
+    return _Convolution(
+        b, Windows(large[2:], small[2:], weight.shape[2:], *numbers), groups, large[0]
+    )
+
+
+@RULES(aten.convolution)
+def convolution(b: Builder, x: Value, weight: Value, bias: Value | None, *rest: Any) -> Value:
+    *geometry, is_transposed, _, groups = rest
+    shapes = (b.out.shape, x.shape) if is_transposed else (x.shape, b.out.shape)
+    conv = _prepare(b, *shapes, weight, *geometry, groups)
+    apply = conv.input_gradient if is_transposed else conv.forward
+    y = apply(channels_last(x.widened), channels_last(weight.widened))
+    if bias or y.dtype is not b.out.dtype:
+        y = b.stage((lazy(Expr.__add__, y, bias.widened) if bias else y).to(b.out.dtype))
+    return channels_first(y)
+
+
+@RULES(aten.convolution_backward)
+def convolution_backward(
+    b: Builder, grad: Value, x: Value, weight: Value, _: Any, *rest: Any
+) -> Any:
+    *geometry, is_transposed, _, groups, _ = rest
+    large, small = (grad, x) if is_transposed else (x, grad)
+    conv, dtype = _prepare(b, large.shape, small.shape, weight, *geometry, groups), grad.dtype
+    grad, weight, large, small = (channels_last(v.widened) for v in (grad, weight, large, small))
+    to_input = conv.forward if is_transposed else conv.input_gradient
+    return (
+        channels_first(to_input(grad, weight)).to(dtype),
+        channels_first(conv.weight_gradient(small, large, weight.shape)).to(dtype),
+        b.reduce("add", grad, range(grad.rank - 1)).reshape(grad.shape[-1:]).to(dtype),
+    )
