@@ -2,6 +2,7 @@
 
 from torchweft._api import (
     compile,
+    compile_step,
     explain,
     last_backward_traces,
     last_traces,
@@ -15,6 +16,7 @@ __all__ = [
     "ToolchainError",
     "WeftError",
     "compile",
+    "compile_step",
     "explain",
     "last_backward_traces",
     "last_traces",

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchweft.capture.backend import Backend
+from torchweft.capture.step.compiled import CompiledStep
 from torchweft.core import private
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Trace
@@ -28,11 +29,28 @@ def compile(
     return compiled
 
 
+def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> Callable[..., Any]:
+    """A whole training step, backward and optimizers included, as one native call.
+
+    `state` lists the modules and optimizers that the step trains. They stay the user's own.
+    """
+    if not callable(step):
+        raise TypeError(f"the step must be callable, not a {type(step).__name__}")
+    for owner in state:
+        if not isinstance(owner, torch.nn.Module | torch.optim.Optimizer | torch.Tensor):
+            raise TypeError(
+                f"expected modules and optimizers after the step, not a {type(owner).__name__}"
+            )
+    return CompiledStep(step, state, Options.parse(options))
+
+
 def _compilations(compiled: Any) -> list[Compilation]:
+    if isinstance(compiled, CompiledStep):
+        return compiled._compilations
     backend = getattr(compiled, _RECORDS, None)
     if backend is None:
         raise TypeError(
-            f"{type(compiled).__name__} did not come from torchweft.compile. For what "
+            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step. For what "
             "torch.compile compiled, call explain() with no argument."
         )
     return backend.compilations
@@ -40,7 +58,9 @@ def _compilations(compiled: Any) -> list[Compilation]:
 
 def explain(compiled: Any = None) -> Report:
     """What Weft made of `compiled`, or with no argument, of everything in this process."""
-    return Report(registry().compilations if compiled is None else _compilations(compiled))
+    return Report(
+        registry().compilations if compiled is None else _compilations(compiled), compiled
+    )
 
 
 def last_traces(compiled: Any) -> list[Trace]:

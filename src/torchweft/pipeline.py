@@ -10,21 +10,22 @@ import torch
 from torch.fx import Graph
 
 from torchweft.core.graph import show_graph
-from torchweft.core.records import GraphRecord, KernelSummary
+from torchweft.core.records import GraphRecord
 from torchweft.ir.index import Shape
-from torchweft.ir.loops import Extern, Program
 from torchweft.ir.printer import show_pipeline, show_program
 from torchweft.ir.verifier import verify_pipeline, verify_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.simplify import simplify
 from torchweft.runtime.executable import Executable
+from torchweft.runtime.plan import Code
 from torchweft.runtime.processor import host_processor
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.costs import Machine
 from torchweft.schedule.fusion import fuse
 from torchweft.schedule.merging import merge_nests
 from torchweft.schedule.realise import realise
+from torchweft.schedule.summary import summarise
 from torchweft.schedule.tiles import tile
 from torchweft.targets.cpu import generate
 
@@ -71,16 +72,5 @@ def compile_graph(
     functions = generate.write_functions(program, lanes)
     record.trace("generate", partial(generate.source_of, functions.values()))
     library = generate.build(functions, processor) if functions else None
-    _summarise(program, record)
-    return Executable(program, functions, library, machine, handover.packed)
-
-
-def _summarise(program: Program, record: GraphRecord) -> None:
-    for step in program.steps:
-        if isinstance(step, Extern):
-            listed = record.library_calls if step.call.is_library else record.fallbacks
-            listed.append(step.call.origin.operator)
-        else:
-            operators = tuple(dict.fromkeys(origin.operator for origin in step.origins))
-            lines = tuple(dict.fromkeys(origin.line for origin in step.origins))
-            record.kernels.append(KernelSummary(f"kernel{len(record.kernels)}", operators, lines))
+    code = Code(functions, library, summarise(program, record))
+    return Executable(program, code, machine, handover.packed)

@@ -17,7 +17,7 @@ from torch.fx import Node
 from torchweft.core import graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
-from torchweft.core.symbolic import frozen
+from torchweft.core.symbolic import first_spelling, frozen
 
 aten = torch.ops.aten
 Geometry = tuple[Any, ...]
@@ -26,7 +26,7 @@ Geometry = tuple[Any, ...]
 def geometry(tensor: Tensor) -> Geometry:
     """All that tells one view of a storage from another."""
     numbers = (*tensor.shape, *tensor.stride(), tensor.storage_offset())
-    return (*map(frozen, numbers), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+    return (*map(first_spelling, numbers), tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 
 @dataclass(eq=False)
@@ -49,7 +49,10 @@ class Storage:
         """The strides and the offset from the root of a view that reads elements as the root does."""
         if geometry(tensor)[-3:] != self.geometry[-3:]:
             raise Untraceable("a tensor is written or returned through a view of another type")
-        return tuple(tensor.stride()), tensor.storage_offset() - self.offset
+        offset = tensor.storage_offset() - self.offset
+        if isinstance(offset, torch.SymInt) and not offset.node.has_hint():
+            raise Untraceable("a view at a place that depends on data is written or returned")
+        return tuple(tensor.stride()), offset
 
 
 class Storages:

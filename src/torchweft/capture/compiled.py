@@ -62,7 +62,9 @@ class CompiledFunction:
         self._sizes = Sizes(fake_mode.shape_env)
         forward, handover = joint.graph, Handover()
         if joint.differentiable:
-            self._parts = partition(joint.graph, joint.output_count, self._sizes)
+            self._parts = partition(
+                joint.graph, joint.output_count, self._sizes, options.memory_budget
+            )
             forward, handover = self._parts.forward, Handover(saved=self._parts.saved)
         self._forward = compile_graph(forward, self._sizes, handover, record)
         inputs = aten_graph.placeholders(forward)

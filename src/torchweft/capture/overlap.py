@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from torchweft.core.graph import TensorType
@@ -21,19 +23,27 @@ class OverlapCheck:
         }
         self._positions = [n for n, kind in tensors.items() if kind.device.type != "meta"]
         self._is_written = [n in written for n in self._positions]
+        # The allocator hands batches the same few addresses again and again.
+        self._apart: deque[tuple[Any, ...]] = deque(maxlen=8)
         self._bytes = evaluator([_extent(tensors[n]) for n in self._positions])
 
     def __call__(self, inputs: Sequence[Any], values: Values) -> bool:
-        starts = [inputs[n].data_ptr() for n in self._positions]
+        spans = (
+            *map(Tensor.data_ptr, map(inputs.__getitem__, self._positions)),
+            self._bytes(values),
+        )
+        if spans in self._apart:
+            return False
         any_end = written_end = 0
         for start, size, is_written in sorted(
-            zip(starts, self._bytes(values), self._is_written, strict=True)
+            zip(spans[:-1], spans[-1], self._is_written, strict=True)
         ):
             if start < (any_end if is_written else written_end):
                 return True
             any_end = max(any_end, start + size)
             if is_written:
                 written_end = max(written_end, start + size)
+        self._apart.appendleft(spans)
         return False
 
 

@@ -30,6 +30,10 @@ _CANNOT_BE_FAKED = (
     private.UnsupportedOperatorException,
     private.GuardOnDataDependentSymNode,
 )
+_NEEDS_VALUES = (
+    "Python code or an operator needs the value of a tensor. Choose with torch.where instead of "
+    "`if`, or return the tensor and use it outside"
+)
 
 
 class _Fresh(torch.autograd.Function):
@@ -43,8 +47,10 @@ class _Fresh(torch.autograd.Function):
 class Tracer:
     """Whoever runs the program keeps `line` current, and marks checkpointed regions."""
 
-    def __init__(self, fake_mode: Any, options: Options) -> None:
-        self.recorder = Recorder(fake_mode, options, self._tags)
+    def __init__(
+        self, fake_mode: Any, options: Options, recorder: type[Recorder] = Recorder
+    ) -> None:
+        self.recorder = recorder(fake_mode, options, self._tags)
         self.line = "?"
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
@@ -62,12 +68,16 @@ class Tracer:
             tags["line"] = self._lines[bisect.bisect_right(self._sequence, node._sequence_nr()) - 1]
         if self.reach is not None:
             tags["backward"] = self.reach.get(node, -1)
+        elif node is not None:
+            tags["recomputed"] = True
         elif self._checkpoint is not None:
             tags["checkpoint"] = self._checkpoint
         return tags
 
     def move_to(self, line: str) -> None:
         """Autograd nodes made from now on belong to `line`, and so does their backward."""
+        if line == self.line:
+            return
         self.line = line
         self._sequence.append(private.next_autograd_sequence_number())
         self._lines.append(line)
@@ -87,7 +97,7 @@ class Tracer:
             with fake_mode, private.enable_python_dispatcher(), self.recorder:
                 yield
         except _CANNOT_BE_FAKED as error:
-            raise Untraceable(f"an operator needs the values of its tensors ({error})") from error
+            raise Untraceable(_NEEDS_VALUES) from error
         finally:
             torch.clear_autocast_cache()
             fake_mode.shape_env.pending_fresh_unbacked_symbols.clear()

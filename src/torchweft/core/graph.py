@@ -58,7 +58,7 @@ class OnCopies:
     op: Callable[..., Any]
     written: tuple[str, ...]
 
-    def __call__(self, **kwargs: Any) -> tuple[Any, list[Tensor]]:
+    def __call__(self, /, **kwargs: Any) -> tuple[Any, list[Tensor]]:
         copies = {name: tree_map_only(Tensor, exact_copy, kwargs[name]) for name in self.written}
         result = self.op(**kwargs | copies)
         return result, [leaf for leaf in tree_leaves(copies) if isinstance(leaf, Tensor)]

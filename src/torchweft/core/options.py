@@ -17,8 +17,12 @@ class Options:
     """Draw random numbers with PyTorch, so that they are eager's very numbers."""
     precision: Literal["bf16", "fp16"] | None = None
     """Run the forward under CPU autocast to this type."""
+    memory_budget: float = 1.0
+    """The share of the default's activation memory to aim for, by recomputing more."""
 
     def __post_init__(self) -> None:
+        if not isinstance(self.memory_budget, int | float) or not 0 < self.memory_budget <= 1:
+            raise ValueError(f"memory_budget must be in (0, 1], not {self.memory_budget!r}")
         if not isinstance(self.eager_random, bool):
             raise ValueError(f"eager_random must be True or False, not {self.eager_random!r}")
         if self.precision not in tuple(_AUTOCAST_TYPES):

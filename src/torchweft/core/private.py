@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import LocalSource
 from torch._guards import TracingContext
 from torch._higher_order_ops.effects import _get_effect as declared_effect
 from torch._higher_order_ops.effects import _register_effectful_op as declare_effect
@@ -38,6 +39,11 @@ current_autograd_node = torch._C._current_autograd_node
 next_autograd_sequence_number = torch._C._autograd._get_sequence_nr
 storage_use_count = torch._C._storage_Use_Count
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+is_profiling = torch._C._autograd._profiler_enabled
+profiler_range = torch._C._profiler._RecordFunctionFast
+increment_versions = torch._C._increment_version
+GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
+TensorGuards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
 TORCH_LIBRARY = torch._C.__file__
 
 
@@ -50,7 +56,23 @@ def ignoring_saved_tensor_hooks() -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
+def set_compiling(is_compiling: bool) -> None:
+    torch.compiler._is_compiling_flag = is_compiling
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Libraries ask `torch.compiler.is_compiling()` before they check the values of tensors."""
+    was_compiling = torch.compiler._is_compiling_flag
+    set_compiling(True)
+    try:
+        yield
+    finally:
+        set_compiling(was_compiling)
+
+
 __all__ = [
+    "LocalSource",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeScriptObject",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -27,10 +29,16 @@ class KernelSummary:
     name: str
     operators: tuple[str, ...]
     lines: tuple[str, ...]
+    flops: int
+    """In its matrix products, at the sizes that it was compiled with."""
+    bytes: int
+    """In the buffers that it reads or writes, its own scratch aside."""
 
 
 @dataclass
 class GraphRecord:
+    number: int = field(default_factory=functools.partial(next, itertools.count()))
+    """Tells its kernels from those of other graphs."""
     traces: list[Trace] = field(default_factory=list)
     kernels: list[KernelSummary] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -28,10 +28,20 @@ def frozen(number: Any) -> Any:
     return expr if expr.free_symbols else number.node.pytype(expr)
 
 
+def first_spelling(number: Any) -> Any:
+    """Like `frozen`, but it stays the same when a trace learns more about the symbols."""
+    return number.node._expr if isinstance(number, SYMBOLIC_TYPES) else number
+
+
+class _Printer(PythonPrinter):
+    def _print_Float(self, expr: sympy.Expr) -> str:
+        return repr(float(expr))  # sympy's own text stops at 15 digits.
+
+
 def _source(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({''.join(f'{_source(item)}, ' for item in value)})"
-    return PythonPrinter().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
+    return _Printer().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
 
 
 def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
@@ -42,9 +52,19 @@ def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
 
 def evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
     """Evaluates a number, an expression, or nested tuples of them."""
-    code = compile(_source(value), "<sizes>", "eval")
+    return _compiled(_source(value))
+
+
+def all_of(conditions: Sequence[Any]) -> Callable[[Mapping[str, Any]], bool]:
+    """A condition is evaluated only once those before it hold."""
+    return _compiled(" and ".join(f"({_source(condition)})" for condition in conditions) or "True")
+
+
+def _compiled(source: str) -> Callable[[Mapping[str, Any]], Any]:
+    code = compile(source, "<sizes>", "eval")
     if not code.co_names:
         constant = eval(code)
         return lambda values: constant
-    namespace = {"math": math, "torch": torch}
-    return lambda values: eval(code, namespace, values)
+    return functools.partial(
+        eval, code, {"math": math, "torch": torch, "inf": math.inf, "nan": math.nan}
+    )

@@ -15,6 +15,15 @@ from torchweft.core import graph
 from torchweft.core.errors import WeftError
 from torchweft.core.symbolic import Values, evaluator
 
+aten = torch.ops.aten
+
+# Results that only the operator's own backward reads, and whose traced sizes may be wrong.
+_WORKSPACES = {
+    aten._embedding_bag.default: (1, 2, 3),
+    aten._embedding_bag_forward_only.default: (1, 2, 3),
+    aten.mkldnn_rnn_layer.default: (3,),
+}
+
 
 class Invoker:
     """Calls a node's operator. Its results get the layout that the kernels were compiled for."""
@@ -33,6 +42,7 @@ class Invoker:
         ]
         for n in self._operand_places:
             self._leaves[n] = None
+        self.workspaces = _WORKSPACES.get(self._op, ())
         self._binds = node.meta.get("binds", frozenset())
         self._kinds = tree_leaves(node.meta["type"][1] if is_ordered else node.meta["type"])
         self._layouts: dict[int, Callable[[Values], Any]] = {
@@ -53,7 +63,9 @@ class Invoker:
         if self._binds:
             self._bind(values, results)
         return [
-            self._conformed(results[n], self._kinds[n], *layout(values))
+            results[n]
+            if n in self.workspaces
+            else self._conformed(results[n], self._kinds[n], *layout(values))
             for n, layout in self._layouts.items()
         ]
 

@@ -144,6 +144,11 @@ class _Lowering:
         operands = tuple(self.pinned(x, may_alias=may_alias) for x in invoker.operands)
         self._enter(node)
         givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
+        if invoker.workspaces:
+            givens = [
+                replace(x, dtype=None) if n in invoker.workspaces else x
+                for n, x in enumerate(givens)
+            ]
         results = tuple(leaf for leaf in tree_leaves(givens) if isinstance(leaf, Given))
         binds = node.meta.get("binds", frozenset())
         b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library))

@@ -110,7 +110,9 @@ def _is_inside_checkpoint(node: Node) -> bool:
     )
 
 
-def choose_kept(needed: Iterable[Node], free: Collection[Node], sizes: Sizes) -> set[Node]:
+def choose_kept(
+    needed: Iterable[Node], free: Collection[Node], sizes: Sizes, memory_budget: float
+) -> set[Node]:
     """The values to keep so that `needed` can be had. Those in `free` cost nothing to keep."""
     costs, network = _Costs(sizes, free), nx.DiGraph()
     numbers: dict[Node, int] = {}

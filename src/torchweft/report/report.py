@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from torchweft.core.records import Compilation, KernelSummary
+from torchweft.report.profile import Profile, measure
 
 
 class Report:
     """A snapshot. A backward is compiled, and so listed, when it first runs."""
 
-    def __init__(self, compilations: Sequence[Compilation]) -> None:
+    def __init__(self, compilations: Sequence[Compilation], compiled: Any = None) -> None:
+        self._compiled, self._live = compiled, compilations
         graphs = [graph for compilation in compilations for graph in compilation.graphs]
         self.compilations: int = len(compilations)
         """A forward with its backward is one."""
@@ -22,6 +25,12 @@ class Report:
         """Each call that runs in PyTorch because Weft has no code for it."""
         self.library_calls: list[str] = [name for graph in graphs for name in graph.library_calls]
         """Each call that runs in PyTorch because that is faster."""
+
+    def profile(self, *args: Any, **kwargs: Any) -> Profile:
+        """Times each kernel over seven real calls, with a backward if the outputs allow one."""
+        if self._compiled is None:
+            raise TypeError("only the report on one function can profile it: explain(compiled)")
+        return measure(lambda: self._compiled(*args, **kwargs), lambda: Report(self._live).kernels)
 
     def __str__(self) -> str:
         return "\n".join(

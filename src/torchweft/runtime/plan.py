@@ -7,6 +7,7 @@ import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass
+from typing import Any
 
 from torchweft.core.private import TORCH_LIBRARY
 from torchweft.ir.expr import Fault
@@ -30,6 +31,15 @@ class NestFunction:
     pointers: tuple[tuple[Buffer, Size], ...]
     sizes: tuple[Size, ...]
     faults: tuple[Fault, ...]
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a target made of a program. There is no library where there is no kernel."""
+
+    functions: Mapping[Nest, NestFunction]
+    library: Any
+    names: Mapping[Kernel, str]
 
 
 @dataclass(frozen=True)
@@ -58,8 +68,7 @@ class Planner:
     def __init__(
         self,
         kernels: Sequence[Kernel],
-        functions: Mapping[Nest, NestFunction],
-        library: ctypes.CDLL,
+        code: Code,
         outside: set[Buffer],
         machine: Machine,
     ) -> None:
@@ -67,9 +76,9 @@ class Planner:
         self._kernels = [
             (kernel, TileSizer(kernel, machine), _scratch_lifetimes(kernel)) for kernel in kernels
         ]
-        self._functions = functions
+        self._functions = code.functions
         self._addresses = {
-            n: _address(library[functions[n].name]) for k in kernels for n in k.nests
+            n: _address(code.library[code.functions[n].name]) for k in kernels for n in k.nests
         }
         self._lifetimes = Lifetimes(
             [[b for b in k.buffers if b not in outside and b not in k.scratch] for k in kernels]

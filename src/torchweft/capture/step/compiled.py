@@ -1,0 +1,142 @@
+"""A compiled step: the programs made for it so far, and the choice between them on each call."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from torchweft.capture.compiled import draw_seed
+from torchweft.capture.overlap import OverlapCheck
+from torchweft.capture.step import trees
+from torchweft.capture.step.inputs import Inputs
+from torchweft.capture.step.trace import ChangesState, StepTrace, Varying
+from torchweft.core import graph as aten_graph
+from torchweft.core import private
+from torchweft.core.options import Options
+from torchweft.core.records import Compilation
+from torchweft.core.registry import registry
+from torchweft.core.symbolic import SEED, Values
+from torchweft.lowering.sizes import Sizes
+from torchweft.passes.rematerialise import rematerialise
+from torchweft.pipeline import Handover, compile_graph
+
+MOST_COMPILATIONS = 16
+_OVERLAP = "the whole step, because a tensor that it writes shares memory with another"
+
+
+class _Program:
+    def __init__(
+        self, trace: StepTrace, leaves: Sequence[Any], options: Options, compilation: Compilation
+    ) -> None:
+        self.compilation, self.inputs = compilation, Inputs(trace, leaves)
+        sizes = Sizes(trace.scalars.shape_env)
+        graph = rematerialise(trace.graph, sizes, options.memory_budget)
+        self._run = compile_graph(graph, sizes, Handover(), compilation.forward)
+        self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))
+        self._written, self._draws, self._late_items = trace.written, trace.draws, trace.late_items
+        self._parts, self._outputs, self._structure = (
+            trace.result_parts,
+            trace.outputs,
+            trace.result_structure,
+        )
+        self._assigned, self._differentiated = trace.assigned, trace.differentiated
+
+    def __call__(self, inputs: list[torch.Tensor], values: Values) -> Any:
+        if self._draws:
+            values[SEED.name] = draw_seed()
+        outputs = self._run(inputs, values)[0]
+        private.increment_versions([inputs[n] for n in self._written])
+        for name, position in self._late_items.items():
+            values[name] = outputs[position].item()
+        results = [take(inputs, outputs, values) for take in self._parts]
+        handed = iter([take(inputs, results, values) for take in self._outputs])
+        for slot in self._assigned:
+            slot.write(next(handed))
+        for n in self._differentiated:
+            old, new = inputs[n].grad, next(handed)
+            inputs[n].grad = new if old is None else old.add_(new)
+        return trees.unflatten(self._structure, handed)
+
+
+class CompiledStep:
+    """Called like the step. Its first call runs in PyTorch, so that lazily made state exists."""
+
+    def __init__(self, step: Callable[..., Any], owners: Sequence[Any], options: Options) -> None:
+        functools.update_wrapper(self, step, updated=())
+        self._compilations: list[Compilation] = []
+        self._step, self._owners, self._options = step, owners, options
+        self._programs: dict[trees.Structure, list[_Program]] = {}
+        self._varying: dict[trees.Structure, Varying] = {}
+        self._varying_slots: dict[Any, Any] = {}
+        self._is_warm = self._has_just_run_eagerly = False
+        self._lock = threading.RLock()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        leaves: list[Any] = []
+        structure = trees.flatten((args, kwargs), leaves)
+        with self._lock:
+            found = self._find(structure, leaves) or self._compile(structure, leaves)
+            if found:
+                program, inputs, values = found
+                if not program.overlaps(inputs, values):
+                    return program(inputs, values)
+                self._list(program.compilation, _OVERLAP)
+            result = self._step(*args, **kwargs)
+            self._is_warm = True
+            return result
+
+    def _find(self, structure: trees.Structure, leaves: Sequence[Any]) -> Any:
+        programs = self._programs.get(structure, [])
+        for place, program in enumerate(programs):
+            if bound := program.inputs(leaves):
+                if place:
+                    programs.insert(0, programs.pop(place))
+                return program, *bound
+        return None
+
+    def _list(self, compilation: Compilation, fallback: str) -> bool:
+        """Whether it is news."""
+        is_new = fallback not in compilation.forward.fallbacks
+        compilation.forward.fallbacks += [fallback] if is_new else []
+        return is_new
+
+    def _compile(self, structure: trees.Structure, leaves: Sequence[Any]) -> Any:
+        """As `_find` does, or None for a call that is to run in PyTorch."""
+        if not self._is_warm:
+            return None
+        programs = self._programs.setdefault(structure, [])
+        if len(self._compilations) >= MOST_COMPILATIONS:
+            last = self._compilations[-1]
+            notice = (
+                f"the whole step, after {MOST_COMPILATIONS} compilations (the last: {last.cause})"
+            )
+            if self._list(last, notice):
+                warnings.warn(f"Weft now leaves to PyTorch {notice}", stacklevel=3)
+            return None
+        varying = self._varying.setdefault(structure, Varying(self._varying_slots))
+        causes = min(
+            (p.inputs.explain_miss(leaves, varying) for p in programs), key=len, default=None
+        )
+        first = "the arguments are nested in a new way" if self._compilations else "the first trace"
+        try:
+            trace = StepTrace(self._step, self._owners, structure, leaves, varying, self._options)
+        except ChangesState:
+            if self._has_just_run_eagerly:
+                raise
+            self._has_just_run_eagerly = True
+            return None
+        self._has_just_run_eagerly = False
+        compilation = Compilation("; ".join(causes[:3]) if causes else first)
+        programs.insert(0, _Program(trace, leaves, self._options, compilation))
+        self._compilations.append(compilation)
+        registry().compilations.append(compilation)
+        found = self._find(structure, leaves)
+        assert found, (
+            f"a step's guards reject its own trace: {programs[0].inputs.explain_miss(leaves, varying)}"
+        )
+        return found

@@ -1,0 +1,178 @@
+"""Gathers the tensors and numbers of one call, if they are like those that a step was traced with."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch import Tensor
+
+from torchweft.capture.step.guards import Guards, SlotReader, is_same
+from torchweft.capture.step.scalars import is_number
+from torchweft.capture.step.state import Slot
+from torchweft.capture.step.trace import StepTrace, Varying
+from torchweft.core import graph as aten_graph
+from torchweft.core import private
+from torchweft.core.symbolic import Values, evaluator
+
+
+def _is_symbolic(number: Any) -> bool:
+    return isinstance(number, sympy.Basic)
+
+
+class Inputs:
+    def __init__(self, trace: StepTrace, leaves: Sequence[Any]) -> None:
+        state = trace.state
+        self._tensor_leaves = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+        self._symbols = dict(enumerate(trace.argument_symbols))
+        self._symbolic_leaves = [
+            (n, numbers) for n, numbers in self._symbols.items() if any(map(_is_symbolic, numbers))
+        ]
+        self._constant_leaves = [
+            (n, leaf)
+            for n, leaf in enumerate(leaves)
+            if n not in self._tensor_leaves and n not in dict(self._symbolic_leaves)
+        ]
+        # A tensor in just one slot may be replaced by another like it; any other must stay itself.
+        holders = Counter(id(slot.value) for slot in state.slots)
+        holders.update(id(slot.holder) for slot in state.slots)
+        self._fetch = SlotReader(
+            [
+                s
+                for s in state.slots
+                if isinstance(s.value, Tensor)
+                and holders[id(s.value)] == 1
+                and id(s.value) not in state.in_tuples
+            ]
+        )
+        fetched = [slot.value for slot in self._fetch.slots]
+        replaceable = set(map(id, fetched))
+        self._fixed = [
+            tensor for tensor, _ in state.tensors.values() if id(tensor) not in replaceable
+        ]
+        self._read_numbers = SlotReader(list(trace.symbolic_slots))
+        self._slot_symbols = [trace.symbolic_slots[slot] for slot in self._read_numbers.slots]
+        self._last_numbers: tuple[list[Any], Values] = [object()] * len(self._slot_symbols), {}
+        self._guards = Guards(state, {*self._fetch.slots, *trace.symbolic_slots})
+        self._settings = private.GlobalStateGuard()
+
+        arguments = [leaves[n] for n in self._tensor_leaves]
+        tensors = [*arguments, *self._fixed, *fetched]
+        self._paths = [f"argument {n}" for n in self._tensor_leaves] + [
+            state.tensors[id(t)][1] for t in tensors[len(arguments) :]
+        ]
+        layouts = [
+            [None if _is_symbolic(x) else x for x in self._symbols[n]] for n in self._tensor_leaves
+        ]
+        layouts += [[*tensor.shape, *tensor.stride()] for tensor in tensors[len(arguments) :]]
+        self._tensor_guards = private.TensorGuards(
+            *tensors,
+            dynamic_dims_sizes=[layout[: len(layout) // 2] for layout in layouts],
+            dynamic_dims_strides=[layout[len(layout) // 2 :] for layout in layouts],
+        )
+        places = {id(tensor): n for n, tensor in enumerate(tensors) if n >= len(arguments)}
+        self._graph_inputs = [*range(len(arguments)), *(places[id(t)] for t in trace.state_tensors)]
+        for slot in self._fetch.slots:
+            slot.value = None  # A gradient from before the trace must not be kept alive.
+
+        placeholders = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
+        self._items = [
+            (name, [placeholders[node] for node in nodes]) for name, nodes in trace.scalars.items
+        ]
+        self._derived = [
+            (name, evaluator(expr), convert) for name, expr, convert in trace.scalars.derived
+        ]
+        self._expected = evaluator([numbers for _, numbers in self._symbolic_leaves])
+        self._conditions = trace.scalars.conditions()
+
+    def __call__(self, leaves: Sequence[Any]) -> tuple[list[Tensor], Values] | None:
+        """The inputs of the graph and the values of its symbols, or None if something has changed."""
+        for n, constant in self._constant_leaves:
+            if not is_same(constant, leaves[n]):
+                return None
+        if not (self._settings.check() and self._guards.hold()):
+            return None
+        tensors = self._tensors(leaves)
+        if not self._tensor_guards.check(*tensors) or (known := self._slot_values()) is None:
+            return None
+        inputs, values = [tensors[n] for n in self._graph_inputs], dict(known)
+        if self._symbolic_leaves and not self._bind_arguments(leaves, values):
+            return None
+        for name, places in self._items:
+            found = {inputs[n].item() for n in places}
+            values[name] = found.pop()
+            if found:
+                return None
+        for name, evaluate, convert in self._derived:
+            values[name] = convert(evaluate(values)).value
+        return (inputs, values) if self._conditions(values) else None
+
+    def _tensors(self, leaves: Sequence[Any]) -> list[Any]:
+        return [*map(leaves.__getitem__, self._tensor_leaves), *self._fixed, *self._fetch()]
+
+    def _slot_values(self) -> Values | None:
+        held, (before, values) = self._read_numbers(), self._last_numbers
+        if all(map(operator.is_, held, before)):
+            return values
+        values = {}
+        for value, symbols in zip(held, self._slot_symbols, strict=True):
+            numbers = value if type(value) is tuple else [value]
+            if len(numbers) != len(symbols) or not all(
+                map(_bind, symbols, numbers, [values] * len(symbols))
+            ):
+                return None
+        self._last_numbers = held, values
+        return values
+
+    def _bind_arguments(self, leaves: Sequence[Any], values: Values) -> bool:
+        found = []
+        for n, symbols in self._symbolic_leaves:
+            leaf = leaves[n]
+            found.append((*leaf.shape, *leaf.stride()) if n in self._tensor_leaves else (leaf,))
+            if not all(
+                _bind(s, x, values)
+                for s, x in zip(symbols, found[-1], strict=True)
+                if isinstance(s, sympy.Symbol)
+            ):
+                return False
+        return self._expected(values) == tuple(found)
+
+    def explain_miss(self, leaves: Sequence[Any], varying: Varying) -> list[str]:
+        """What has changed. Each number and size among it is added to `varying`."""
+        causes = [] if self._settings.check() else ["a global setting of PyTorch changed"]
+        for n, constant in self._constant_leaves:
+            if not is_same(constant, leaves[n]):
+                causes.append(f"argument {n} changed")
+                varying.numbers.update([n] if is_number(constant) and is_number(leaves[n]) else [])
+        for change in self._guards.changes():
+            causes.append(f"{change.path if isinstance(change, Slot) else change} changed")
+            if isinstance(change, Slot) and change.value is not None:
+                varying.slots[change.identity] = change
+        for n in self._tensor_leaves:
+            if isinstance(leaves[n], Tensor) and 2 * leaves[n].dim() == len(self._symbols[n]):
+                sizes = enumerate(zip(leaves[n].shape, self._symbols[n], strict=False))
+                varying.dims.setdefault(n, set()).update(d for d, (new, old) in sizes if new != old)
+        tensors = self._tensors(leaves)
+        causes += [
+            f"{path} is no longer a tensor"
+            for path, t in zip(self._paths, tensors, strict=True)
+            if not isinstance(t, Tensor)
+        ]
+        if not causes:
+            verdict = self._tensor_guards.check_verbose(*tensors, tensor_check_names=self._paths)
+            causes.append(
+                "a number left the range that a branch was traced for"
+                if verdict is True
+                else verdict
+            )
+        return causes
+
+
+def _bind(symbol: Any, number: Any, values: Values) -> bool:
+    if not is_number(number) or (symbol.is_integer and not isinstance(number, int)):
+        return False
+    values[symbol.name] = number if symbol.is_integer else float(number)
+    return True

@@ -1,0 +1,132 @@
+"""Watches the calls that a step makes while it is traced, and refuses those that a graph would lose."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.capture.step.origins import Author, author_of_file, caller
+from torchweft.capture.step.state import State
+from torchweft.core import private
+from torchweft.core.errors import Untraceable
+
+_OUTSIDE = "Do that outside the step, or in an operator declared with torchweft.register_effect"
+_AS_ARGUMENT = "Pass the value to the step as an argument"
+_IMPURE_FUNCTIONS = {
+    "builtins": (("print", "input", "breakpoint"), _OUTSIDE),
+    "io": (("open",), _OUTSIDE),
+    "_io": (("open",), _OUTSIDE),
+    "time": (None, _AS_ARGUMENT),
+    "posix": (("urandom", "write", "read", "system", "mkdir", "unlink", "remove"), _OUTSIDE),
+}
+_READS_VALUES = ("tolist", "numpy", "data_ptr")
+# What runs inside these is the tracing itself, or an import, and no part of the step.
+_MACHINERY = (torch.fx.experimental.__path__[0], "<frozen importlib", warnings.__file__)
+_OPTIMIZER_FOLDER = torch.optim.__path__[0]
+
+
+def _impurity(function: Any) -> str | None:
+    """What is wrong with calling this builtin, if anything."""
+    name, owner = function.__name__, getattr(function, "__self__", None)
+    if isinstance(owner, random.Random):
+        return "draws from Python's `random`. Use PyTorch's random numbers"
+    if (
+        isinstance(owner, Tensor)
+        and name in _READS_VALUES
+        and not isinstance(owner, private.FakeTensor)
+    ):
+        return f"reads a tensor with `{name}`. {_AS_ARGUMENT}"
+    if type(owner).__module__ in ("_io", "_socket", "_queue") or name in ("now", "today", "utcnow"):
+        return f"calls `{function.__qualname__}`. {_OUTSIDE}"
+    names, way_out = _IMPURE_FUNCTIONS.get(getattr(function, "__module__", None) or "", ((), ""))
+    return f"calls `{name}`. {way_out}" if names is None or name in names else None
+
+
+class Observer:
+    """`on_random_state(state, is_restored)` hears of PyTorch's generator being saved and restored."""
+
+    def __init__(self, state: State, on_random_state: Callable[[Tensor, bool], None]) -> None:
+        self.user_code: list[CodeType] = []
+        self._state, self._on_random_state = state, on_random_state
+        self._seen: set[tuple[CodeType, int]] = set()
+        self._optimizer_frame: FrameType | None = None
+        self._machinery_frame: FrameType | None = None
+        self._refusal: Untraceable | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        previous = sys.getprofile()
+        try:
+            with private.compiling():
+                sys.setprofile(self._hear)
+                yield
+        finally:
+            sys.setprofile(previous)
+        if self._refusal:  # The step caught it.
+            raise self._refusal
+
+    def _hear(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._machinery_frame:
+            if event == "return" and frame is self._machinery_frame:
+                self._machinery_frame = None
+            return
+        try:
+            if event == "call":
+                self._enter(frame)
+            elif event == "return":
+                self._leave(frame, arg)
+            elif event == "c_call":
+                self._check(frame, arg)
+        except Untraceable as refusal:
+            self._refusal = refusal
+            raise
+
+    def _enter(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_filename.startswith(_MACHINERY):
+            self._machinery_frame = frame
+            return
+        if (code, id(frame.f_globals)) not in self._seen:
+            self._seen.add((code, id(frame.f_globals)))
+            self.user_code += [code] if author_of_file(code.co_filename) is Author.USER else []
+            self._state.about_to_run(code, frame.f_globals)
+        if code is torch.set_rng_state.__code__:
+            self._on_random_state(frame.f_locals["new_state"], True)
+        elif code.co_name in ("manual_seed", "seed") and code.co_filename == torch.random.__file__:
+            raise Untraceable("the step seeds PyTorch's generator. Do that before the step")
+        elif code.co_name == "_log" and code.co_filename.endswith("logging/__init__.py"):
+            self._refuse_for_user(frame, f"writes to a log. {_OUTSIDE}")
+        elif not self._optimizer_frame and code.co_filename.startswith(_OPTIMIZER_FOLDER):
+            # Told that it is being compiled, an optimizer would branch on its step as a tensor.
+            self._optimizer_frame = frame
+            private.set_compiling(False)
+
+    def _leave(self, frame: FrameType, result: Any) -> None:
+        if frame is self._optimizer_frame:
+            self._optimizer_frame = None
+            private.set_compiling(True)
+        elif frame.f_code is torch.get_rng_state.__code__ and result is not None:
+            self._on_random_state(result, False)
+
+    def _check(self, frame: FrameType, function: Any) -> None:
+        if (
+            author_of_file(frame.f_code.co_filename) is not Author.FRAMEWORK
+            or frame.f_code.co_name == "__array__"
+        ):
+            if problem := _impurity(function):
+                self._refuse_for_user(
+                    frame.f_back if frame.f_code.co_name == "__array__" else frame, problem
+                )
+
+    def _refuse_for_user(self, frame: FrameType | None, problem: str) -> None:
+        responsible = caller(frame, Author.PYTHON)
+        if responsible and author_of_file(responsible.f_code.co_filename) is Author.USER:
+            raise Untraceable(f"the step {problem}")

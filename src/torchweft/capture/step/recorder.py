@@ -1,0 +1,104 @@
+"""The recorder for a step, whose state is real tensors and whose Python runs for real."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchweft.capture.recorder import Recorder
+from torchweft.capture.step.origins import user_line
+from torchweft.capture.step.scalars import Scalars
+from torchweft.capture.step.state import State
+from torchweft.core import graph as aten_graph
+from torchweft.core import private
+from torchweft.core.errors import Untraceable
+from torchweft.core.graph import TensorType
+
+aten = torch.ops.aten
+
+
+class StepRecorder(Recorder):
+    scalars: Scalars
+    state: State
+    move_to: Callable[[str], None]
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.real_inputs: dict[Node, Tensor] = {}
+        self._random_states: dict[int, tuple[Tensor, int, Node]] = {}
+        self._roles: dict[int, Any] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        observer = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            if observer and op.namespace != "prim" and private.current_autograd_node() is None:
+                self.move_to(user_line(sys._getframe()))
+            return super().__torch_dispatch__(op, types, args, kwargs)
+        finally:
+            sys.setprofile(observer)
+
+    def fake_of(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, private.FakeTensor) or id(tensor) in self.lifted:
+            return super().fake_of(tensor)
+        if tensor.grad_fn is not None:
+            raise Untraceable(
+                "the step uses a tensor whose autograd history began outside it. "
+                "Detach the tensor, or compute it inside the step"
+            )
+        self.state.reach(tensor, "a tensor")
+        fake = super().fake_of(tensor)
+        self.real_inputs[self.storages.of(fake).root] = tensor
+        return fake
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op is aten._local_scalar_dense.default:
+            value = self.scalars.item(self.storages.read(args[0]), self._real_with_role)
+            if value is not None:
+                return value
+        return super()._dispatch(op, args, kwargs)
+
+    def _real_with_role(self, node: Node) -> tuple[Tensor, Any]:
+        """An optimizer's counters go in step, so those of one name are one number to the host."""
+        tensor = self.real_inputs[node]
+        if id(tensor) not in self._roles:
+            for optimizer in self.state.optimizers:
+                for entries in optimizer.state.values():
+                    self._roles.update(
+                        (id(value), (id(optimizer), name)) for name, value in entries.items()
+                    )
+        return tensor, self._roles.setdefault(id(tensor), None)
+
+    def on_random_state(self, state: Tensor, is_restored: bool) -> None:
+        """A checkpoint winds the generator back to draw the same numbers again."""
+        if not is_restored:
+            kind = TensorType.of(state)
+            self._random_states[id(state)] = (
+                state,
+                self.draws,
+                self._call(torch.get_rng_state, (), {}, kind, True),
+            )
+        elif id(state) in self._random_states:
+            _, self.draws, node = self._random_states[id(state)]
+            self._call(torch.set_rng_state, (node,), {}, None, True)
+        else:
+            raise Untraceable(
+                "the step sets the state of PyTorch's generator. Do that before the step"
+            )
+
+    def drop_unneeded_random_states(self) -> None:
+        """They matter only to numbers that PyTorch itself draws."""
+        effects = self.graph.find_nodes(op="call_function", target=aten_graph.ordered)
+        winding = [
+            node for node in effects if node.args[1] in (torch.get_rng_state, torch.set_rng_state)
+        ]
+        for node in reversed(winding) if len(winding) == len(effects) else ():
+            for user in list(node.users):
+                user.replace_all_uses_with(node.args[0])
+                self.graph.erase_node(user)
+            self.graph.erase_node(node)

@@ -1,0 +1,257 @@
+"""The Python state that a step can reach, noted before any code can read or change it.
+
+Code reaches an attribute or a global by naming it. So each time a function is about to run for the
+first time, its names open more of the objects that are already known. Containers, modules and
+optimizers are open whole.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+import types
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.capture.step.origins import Author, author_of_file, author_of_module
+from torchweft.core.errors import Untraceable
+
+MOST_SLOTS = 1_000_000
+MISSING = object()
+ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_TENSOR_ATTRIBUTES = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def read_entry(mapping: Any, key: Any) -> Any:
+    return mapping.get(key, MISSING)
+
+
+def read_attribute(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name, MISSING)
+    except ValueError:  # An empty cell.
+        return MISSING
+
+
+@dataclass(eq=False)
+class Slot:
+    """A place that holds a value. `value` is the one that it held before the step."""
+
+    holder: Any
+    key: Any
+    is_attribute: bool
+    path: str
+    value: Any
+
+    @property
+    def identity(self) -> tuple[int, Any]:
+        return id(self.holder), (id(self.key) if isinstance(self.key, Tensor) else self.key)
+
+    def read(self) -> Any:
+        if self.is_attribute:
+            return read_attribute(self.holder, self.key)
+        if isinstance(self.holder, list | deque):
+            return self.holder[self.key] if self.key < len(self.holder) else MISSING
+        return read_entry(self.holder, self.key)
+
+    def write(self, value: Any) -> None:
+        if value is MISSING:
+            (delattr if self.is_attribute else operator.delitem)(self.holder, self.key)
+        else:
+            (setattr if self.is_attribute else operator.setitem)(self.holder, self.key, value)
+
+
+@dataclass(eq=False)
+class Members:
+    """A container and what iterating over it gave. Of a namespace, only named members count."""
+
+    container: Any
+    path: str
+    before: list[Any]
+    owner: Any = None
+    """Set for a namespace: the object or class, or the dictionary itself."""
+
+    def added(self) -> list[Any]:
+        known = set(self.before)
+        return [name for name in self.container if name not in known]
+
+
+class State:
+    """`substitute(slot)` may put a stand-in in a slot when it is first seen."""
+
+    def __init__(self, substitute: Callable[[Slot], None]) -> None:
+        self.slots: list[Slot] = []
+        self.containers: list[Members] = []
+        self.namespaces: list[Members] = []
+        self.tensors: dict[int, tuple[Tensor, str]] = {}
+        self.in_tuples: set[int] = set()
+        self.arrays: list[tuple[Any, str, bytes]] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.names: set[str] = set()
+        self._substitute = substitute
+        self._reached: dict[int, Any] = {}
+        self._unnamed: dict[str, list[Callable[[str], None]]] = defaultdict(list)
+        self._globals: set[tuple[int, str]] = set()
+        self._pending: list[tuple[Any, str]] = []
+
+    def about_to_run(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        is_users = author_of_file(code.co_filename) is Author.USER
+        self._learn([*code.co_names, *(c for c in code.co_consts if is_users and type(c) is str)])
+        for name in code.co_names:
+            is_watched = is_users or (name.startswith("_global_") and name.endswith("hooks"))
+            if is_watched and name in namespace and (id(namespace), name) not in self._globals:
+                self._globals.add((id(namespace), name))
+                self._slot(namespace, name, False, name)
+        if is_users and id(namespace) not in self._reached:
+            self._reached[id(namespace)] = namespace
+            self.namespaces.append(Members(namespace, "", list(namespace), namespace))
+        self._drain()
+
+    def reach(self, value: Any, path: str) -> None:
+        self._pending.append((value, path))
+        self._drain()
+
+    def _drain(self) -> None:
+        while self._pending:
+            value, path = self._pending.pop()
+            if isinstance(value, str):
+                self._learn([value])  # It may be given to `getattr`.
+            elif not isinstance(value, ATOMS) and id(value) not in self._reached:
+                self._reached[id(value)] = value
+                self._open(value, path)
+
+    def _learn(self, names: list[str]) -> None:
+        for name in names:
+            self.names.add(name)
+            for watch in self._unnamed.pop(name, ()):
+                watch(name)
+
+    def _slot(self, holder: Any, key: Any, is_attribute: bool, path: str) -> None:
+        if len(self.slots) >= MOST_SLOTS:
+            raise Untraceable(f"the step can reach more than {MOST_SLOTS:,} values, through {path}")
+        slot = Slot(holder, key, is_attribute, path, None)
+        slot.value = slot.read()
+        self.slots.append(slot)
+        self._pending.append((slot.value, path))
+        self._substitute(slot)
+
+    def _open(self, value: Any, path: str) -> None:
+        if isinstance(value, Tensor):
+            self.tensors[id(value)] = value, path
+            for name in _TENSOR_ATTRIBUTES if value.requires_grad and value.is_leaf else ():
+                self._slot(value, name, True, f"{path}.{name}")
+            if vars(value):
+                self._open_namespace(value, vars(value), path, whole=False)
+        elif isinstance(value, tuple | frozenset):
+            self._pending += ((item, f"{path}[{n}]") for n, item in enumerate(value))
+            self.in_tuples.update(map(id, value))
+        elif isinstance(value, list | deque | set | dict):
+            self._open_container(value, path)
+        elif isinstance(value, types.FunctionType):
+            self._open_function(value, path)
+        elif isinstance(value, types.MethodType):
+            self._pending += [(value.__self__, "self"), (value.__func__, path)]
+        elif isinstance(value, types.BuiltinMethodType):
+            self._pending.append((value.__self__, path))
+        elif isinstance(value, functools.partial):
+            self._pending += ((part, path) for part in (value.func, value.args, value.keywords))
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._pending.append(
+                (getattr(value, "fget", None) or getattr(value, "__func__", None), path)
+            )
+        elif isinstance(value, weakref.ref):
+            self._pending.append((value(), path))
+        elif isinstance(value, types.ModuleType | type):
+            self._open_definitions(value, path)
+        else:
+            self._open_object(value, path)
+
+    def _open_container(self, container: Any, path: str) -> None:
+        self.containers.append(Members(container, path, list(container)))
+        if isinstance(container, dict):
+            for n, key in enumerate(list(container)):
+                self._slot(
+                    container,
+                    key,
+                    False,
+                    f"{path}[{key!r}]" if isinstance(key, ATOMS) else f"{path}[{n}]",
+                )
+        elif not isinstance(container, set):
+            for n in range(len(container)):
+                self._slot(container, n, False, f"{path}[{n}]")
+
+    def _open_function(self, function: types.FunctionType, path: str) -> None:
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            if author_of_file(function.__code__.co_filename) is not Author.USER:
+                # A decorator's wrapper: what matters is the function inside.
+                inner = read_attribute(cell, "cell_contents")
+                self._pending += [(inner, name)] if callable(inner) else []
+            elif id(cell) not in self._reached:
+                self._reached[id(cell)] = cell
+                self._slot(cell, "cell_contents", True, name)
+        if author_of_file(function.__code__.co_filename) is Author.USER:
+            self._pending += [(function.__defaults__, path), (function.__kwdefaults__, path)]
+            self._open_namespace(function, vars(function), path, whole=False)
+
+    def _open_definitions(self, value: types.ModuleType | type, path: str) -> None:
+        name = value.__name__ if isinstance(value, types.ModuleType) else value.__module__
+        if author_of_module(name) is Author.USER:
+            self._open_namespace(value, vars(value), path, whole=False)
+        if isinstance(value, type):
+            self._pending += ((base, base.__name__) for base in value.__bases__)
+
+    def _open_object(self, value: Any, path: str) -> None:
+        kind = type(value)
+        if isinstance(value, Iterator) and not hasattr(value, "write"):
+            raise Untraceable(
+                f"the step can advance the iterator `{path}`. Pass its items as arguments"
+            )
+        if kind.__module__.startswith("numpy.random"):
+            raise Untraceable(f"the step draws from `{path}`. Use PyTorch's random numbers")
+        if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
+            self.arrays.append((value, path, value.tobytes()))
+            return
+        if isinstance(value, torch.optim.Optimizer):
+            self.optimizers.append(value)
+        if kind.__module__.partition(".")[0] in ("logging", "threading", "_thread", "typing"):
+            return
+        self._pending.append((kind, kind.__name__))
+        if isinstance(namespace := getattr(value, "__dict__", None), dict):
+            self._open_namespace(value, namespace, path, whole=isinstance(value, torch.nn.Module))
+        for base in kind.__mro__:
+            for name in vars(base).get("__slots__", ()):
+                if isinstance(vars(base).get(name), types.MemberDescriptorType):
+                    self._slot(value, name, True, f"{path}.{name}")
+
+    def _open_namespace(self, owner: Any, namespace: Any, path: str, whole: bool) -> None:
+        if id(namespace) not in self._reached or isinstance(owner, type):
+            self._reached[id(namespace)] = namespace
+            self.namespaces.append(Members(namespace, f"{path}.", list(namespace), owner))
+
+        def watch(name: str) -> None:
+            if isinstance(owner, types.ModuleType):
+                if (id(namespace), name) in self._globals:
+                    return
+                self._globals.add((id(namespace), name))
+            self._slot(namespace, name, False, f"{path}.{name}")
+
+        for name in list(namespace):
+            is_special = isinstance(owner, type) and name in (
+                "__call__",
+                "__getitem__",
+                "forward",
+                "backward",
+            )
+            if whole or is_special or name in self.names:
+                watch(name)
+            else:
+                self._unnamed[name].append(watch)

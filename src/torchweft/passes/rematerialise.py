@@ -1,0 +1,41 @@
+"""Recomputation for a graph that holds its own backward, and so is never partitioned."""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from torchweft.lowering.sizes import Sizes
+from torchweft.passes.partition import recomputer
+from torchweft.passes.recompute import choose_kept
+from torchweft.passes.simplify import simplify
+
+
+def _is_backward(node: Node) -> bool:
+    return "recomputed" in node.meta
+
+
+def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
+    """Backward nodes read copies of the forward values that are not worth keeping."""
+    graph = simplify(graph)
+    operands = (x for node in graph.nodes if _is_backward(node) for x in node.all_input_nodes)
+    needed = [node for node in dict.fromkeys(operands) if not _is_backward(node)]
+    free = {
+        node
+        for node in graph.nodes
+        if node.op == "placeholder" or _is_backward(node) or node.meta.get("type") is None
+    }
+    kept = choose_kept(needed, free, sizes, memory_budget)
+
+    result = Graph()
+    copies: dict[Node, Node] = {}
+    for_backward: dict[Node, Node] = {}
+    copy_for_backward = recomputer(result, for_backward, {"recomputed": True})
+    for node in graph.nodes:
+        copies[node] = (
+            copy_for_backward(node)
+            if _is_backward(node)
+            else result.node_copy(node, copies.__getitem__)
+        )
+        if node in kept or node in free:
+            for_backward[node] = copies[node]
+    return result

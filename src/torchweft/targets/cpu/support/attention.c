@@ -1,0 +1,264 @@
+// Attention, one tile of scores at a time, so that memory does not grow with the problem.
+//
+// A weight is exp(score - peak), where the peak is the greatest score of the row. Forward knows
+// only the peak so far, and shrinks what it has summed whenever that rises. Backward recomputes the
+// weights from the final peak.
+#include "attention.h"
+
+#include "gemm.h"
+#include "maths.h"
+#include "memory.h"
+#include "random.h"
+
+#define MIN(x, y) ((x) < (y) ? (x) : (y))
+#define MAX(x, y) ((x) > (y) ? (x) : (y))
+
+enum {
+    LINE = 64 / sizeof(f32),
+    ROOM = L2_BYTES / sizeof(f32), // for tiles, after twice as much for gemm
+    QUERIES = L2_BYTES >= 512 * 1024 ? 192 : 96,
+    FORWARD_KEYS = 256,
+    BACKWARD_KEYS = 128,
+    STAIR = MAX(2 * LANES, 16), // products follow the causal diagonal in steps of this many keys
+};
+_Static_assert(QUERIES * (FORWARD_KEYS + LINE) <= ROOM, "forward needs one tile");
+_Static_assert(QUERIES * (BACKWARD_KEYS + LINE) * 2 <= ROOM, "backward needs two tiles");
+
+typedef AttentionMatrix Matrix;
+
+// Queries [top, bottom) against keys [left, right).
+typedef struct {
+    i64 top, bottom, left, right;
+} Span;
+
+// Of one query. Their logsumexp would round the total away beside a peak like -1e9.
+typedef struct {
+    f32 peak;
+    union {
+        f32 total, reciprocal; // of the weights: forward inverts the total once it is complete
+    };
+} Statistics;
+
+INLINE f32 *at(Matrix x, i64 i, i64 j) { return x.data + i * x.row + j * x.column; }
+INLINE Matrix from(Matrix x, i64 i, i64 j) { return (Matrix){at(x, i, j), x.row, x.column}; }
+INLINE Matrix rows_from(Matrix x, i64 i) { return from(x, i, 0); }
+INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
+
+INLINE void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix c, int accumulate,
+                     void *workspace) {
+    gemm_f32(m, n, k, a.data, a.row, a.column, b.data, b.row, b.column, c.data, c.row, accumulate,
+             workspace);
+}
+
+INLINE void scale_row(f32 *row, i64 count, f32 factor) {
+    i64 j = 0;
+    for (; j + LANES <= count; j += LANES) store_f32(row + j, load_f32(row + j) * factor);
+    for (; j < count; j++) row[j] *= factor;
+}
+
+INLINE f32 dot_rows(Matrix x, Matrix y, i64 count) {
+    f32v sums = {0};
+    i64 j = 0;
+    if (x.column == 1 && y.column == 1)
+        for (; j + LANES <= count; j += LANES)
+            sums = fma_f32(load_f32(x.data + j), load_f32(y.data + j), sums);
+    f32 sum = fold_add_f32(sums)[0];
+    for (; j < count; j++) sum += *at(x, 0, j) * *at(y, 0, j);
+    return sum;
+}
+
+// ---- Tiles ----
+
+// Rows are an odd number of cache lines apart, so that a column spreads over every cache set.
+INLINE Matrix tile_at(f32 *memory, i64 keys) {
+    return (Matrix){memory, (keys + LINE - 1) / LINE * LINE | LINE, 1};
+}
+
+// Where the keys that a query sees end, or `limit` if that is sooner.
+INLINE i64 seen_end(const Attention *a, i64 query, i64 limit) {
+    return a->is_causal ? MIN(query + 1, limit) : limit;
+}
+
+// Likewise for the keys that products compute for it, which run on to the end of a stair.
+INLINE i64 computed_end(const Attention *a, i64 query, i64 limit) {
+    return seen_end(a, query | (STAIR - 1), limit);
+}
+
+// Up to `most_keys` of `span` from key `left` on, less the queries that see none of them.
+INLINE Span live_part(const Attention *a, Span span, i64 left, i64 most_keys) {
+    i64 top = a->is_causal ? MAX(span.top, left) : span.top;
+    return (Span){top, span.bottom, left, MIN(left + most_keys, span.right)};
+}
+
+// The widest rectangle of computed scores that starts at key `left`.
+INLINE Span slab_at(const Attention *a, Span span, i64 left, i64 most_keys) {
+    Span slab = live_part(a, span, left, most_keys);
+    slab.right = computed_end(a, slab.top, slab.right);
+    return slab;
+}
+
+// Walks `span` from left to right in the parts that `cut` makes.
+#define EACH_PART(part, cut, a, span, most_keys)                                 \
+    for (Span part = cut(a, span, span.left, most_keys); part.left < span.right; \
+         part = cut(a, span, part.right, most_keys))
+
+// ---- Rows of a tile, which are padded to whole vectors ----
+
+// Turns query i's products into scores, -inf for unseen keys. Returns each lane's greatest number.
+INLINE f32v score_row(const Attention *a, i64 i, Span span, f32 *row) {
+    i64 seen = seen_end(a, i, span.right) - span.left, j = 0;
+    i64 computed = computed_end(a, i, span.right) - span.left;
+    const f32 *bias = a->bias.data ? at(a->bias, i, span.left) : 0;
+    int varies = bias && a->bias.column;
+    f32v scale = splat_f32(a->scale), shared = splat_f32(bias ? *bias : 0);
+    f32v unseen = splat_f32(-__builtin_inff()), peaks = unseen;
+    for (; j + LANES <= seen; j += LANES) {
+        f32v scores = fma_f32(load_f32(row + j), scale, varies ? load_f32(bias + j) : shared);
+        store_f32(row + j, scores);
+        peaks = greater_f32(scores, peaks);
+    }
+    if (j < seen) {
+        f32v added = varies ? load_part_f32(bias + j, 0, seen - j) : shared;
+        f32v scores = fma_f32(load_f32(row + j), scale, added);
+        scores = select_f32(lanes_between(0, seen - j), scores, unseen);
+        store_f32(row + j, scores);
+        peaks = greater_f32(scores, peaks);
+        j += LANES;
+    }
+    for (; j < computed; j += LANES) store_f32(row + j, unseen);
+    return peaks;
+}
+
+// Negligible weights become zero, because denormals would slow the products down.
+INLINE f32v weigh(f32v scores, f32 peak) {
+    i32v exponent;
+    f32v excess = scores - peak, fraction = exp_fraction(excess, &exponent);
+    return zero_where(lt_f32(excess, splat_f32(-64)), fraction * power_of_two(exponent));
+}
+
+INLINE b8v dropped(const Attention *a, i64 i, i64 j) {
+    return lt_f32(uniform_f32(a->key, a->counter + i * a->keys + j), splat_f32(a->drop));
+}
+
+// ---- Forward ----
+
+// Turns a tile of products into weights, and brings `out` and the statistics to the new peaks.
+OUT_OF_LINE void weigh_tile(Attention a, Span span, Matrix tile, Matrix out,
+                            Statistics *statistics) {
+    // A loop of its own, so that no exponential waits for a fold.
+    for (i64 i = span.top; i < span.bottom; i++) {
+        f32 peak = fold_max_f32(score_row(&a, i, span, at(tile, i - span.top, 0)))[0];
+        if (span.left == 0) {
+            // With a finite peak, -inf scores weigh zero even before any other has come.
+            statistics[i] = (Statistics){MAX(peak, -__FLT_MAX__), {0}};
+        } else if (peak > statistics[i].peak) {
+            f32 shrink = weigh(splat_f32(statistics[i].peak), peak)[0];
+            statistics[i] = (Statistics){peak, {statistics[i].total * shrink}};
+            scale_row(at(out, i, 0), a.value_depth, shrink);
+        }
+    }
+    for (i64 i = span.top; i < span.bottom; i++) {
+        f32 *row = at(tile, i - span.top, 0), peak = statistics[i].peak;
+        i64 computed = computed_end(&a, i, span.right) - span.left;
+        f32v totals = {0};
+        for (i64 j = 0; j < computed; j += LANES) {
+            f32v weights = weigh(load_f32(row + j), peak);
+            totals += weights;
+            store_f32(row + j, weights);
+        }
+        statistics[i].total += fold_add_f32(totals)[0];
+        if (a.drop > 0)
+            for (i64 j = 0; j < computed; j += LANES)
+                store_f32(row + j, zero_where(dropped(&a, i, span.left + j), load_f32(row + j)));
+    }
+}
+
+INLINE void forward_tile(const Attention *a, Span span, Matrix out, Statistics *statistics,
+                         f32 *workspace) {
+    Matrix tile = tile_at(workspace + 2 * ROOM, span.right - span.left);
+    EACH_PART(slab, slab_at, a, span, FORWARD_KEYS)
+        multiply(slab.bottom - slab.top, slab.right - slab.left, a->depth,
+                 rows_from(a->q, slab.top), transposed(rows_from(a->k, slab.left)),
+                 from(tile, slab.top - span.top, slab.left - span.left), 0, workspace);
+    weigh_tile(*a, span, tile, out, statistics);
+    EACH_PART(slab, slab_at, a, span, FORWARD_KEYS)
+        multiply(slab.bottom - slab.top, a->value_depth, slab.right - slab.left,
+                 from(tile, slab.top - span.top, slab.left - span.left),
+                 rows_from(a->v, slab.left), rows_from(out, slab.top), slab.left > 0, workspace);
+}
+
+void attention_forward(const Attention *a, i64 first, i64 last, Matrix out, f32 *floats,
+                       void *workspace) {
+    Statistics *statistics = (Statistics *)floats;
+    f32 boost = 1 / (1 - a->drop), if_empty = a->is_safe ? 0 : __builtin_nanf("");
+    for (i64 top = first; top < last; top += QUERIES) {
+        i64 bottom = MIN(top + QUERIES, last);
+        Span band = {top, bottom, 0, seen_end(a, bottom - 1, a->keys)};
+        EACH_PART(span, live_part, a, band, FORWARD_KEYS)
+            forward_tile(a, span, out, statistics, workspace);
+        for (i64 i = top; i < bottom; i++) {
+            statistics[i].reciprocal = statistics[i].total ? 1 / statistics[i].total : if_empty;
+            scale_row(at(out, i, 0), a->value_depth, statistics[i].reciprocal * boost);
+        }
+    }
+}
+
+// ---- Backward ----
+
+// Turns `tile` from products into the probabilities that multiplied v, and `grads` from the
+// gradient of those into that of the products. `means` starts at the slab's top.
+OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix grads,
+                                    const Statistics *statistics, const f32 *means) {
+    f32 boost = 1 / (1 - a.drop);
+    for (i64 i = slab.top; i < slab.bottom; i++) score_row(&a, i, slab, at(tile, i - slab.top, 0));
+    for (i64 i = slab.top; i < slab.bottom; i++) {
+        f32 *row = at(tile, i - slab.top, 0), *grad_row = at(grads, i - slab.top, 0);
+        f32 peak = statistics[i].peak, reciprocal = statistics[i].reciprocal;
+        f32 mean = means[i - slab.top];
+        for (i64 j = 0; j < slab.right - slab.left; j += LANES) {
+            f32v probabilities = weigh(load_f32(row + j), peak) * reciprocal;
+            f32v kept = probabilities, grad = load_f32(grad_row + j);
+            if (a.drop > 0) {
+                f32v factors = zero_where(dropped(&a, i, slab.left + j), splat_f32(boost));
+                kept *= factors, grad *= factors;
+            }
+            store_f32(row + j, kept);
+            store_f32(grad_row + j, probabilities * ((grad - mean) * a.scale));
+        }
+    }
+}
+
+void attention_backward(const Attention *a, Matrix out, Matrix grad_out, const f32 *statistics,
+                        Matrix grad_q, Matrix grad_k, Matrix grad_v, int accumulate,
+                        void *workspace) {
+    for (i64 j = 0; j < a->keys && !accumulate; j++) {
+        __builtin_memset(at(grad_k, j, 0), 0, a->depth * sizeof(f32));
+        __builtin_memset(at(grad_v, j, 0), 0, a->value_depth * sizeof(f32));
+    }
+    for (i64 top = 0; top < a->queries; top += QUERIES) {
+        i64 bottom = MIN(top + QUERIES, a->queries);
+        Span band = {top, bottom, 0, seen_end(a, bottom - 1, a->keys)};
+        // Softmax subtracts from each gradient its mean over the row, weighted by probability.
+        f32 means[QUERIES];
+        for (i64 i = top; i < bottom; i++)
+            means[i - top] = dot_rows(rows_from(out, i), rows_from(grad_out, i), a->value_depth);
+
+        EACH_PART(slab, slab_at, a, band, BACKWARD_KEYS) {
+            i64 queries = slab.bottom - slab.top, keys = slab.right - slab.left;
+            Matrix q = rows_from(a->q, slab.top), upstream = rows_from(grad_out, slab.top);
+            Matrix k = rows_from(a->k, slab.left), v = rows_from(a->v, slab.left);
+            Matrix tile = tile_at((f32 *)workspace + 2 * ROOM, keys);
+            Matrix grads = rows_from(tile, queries);
+            multiply(queries, keys, a->depth, q, transposed(k), tile, 0, workspace);
+            multiply(queries, keys, a->value_depth, upstream, transposed(v), grads, 0, workspace);
+            differentiate_tile(*a, slab, tile, grads, (const Statistics *)statistics,
+                               means + (slab.top - top));
+            multiply(keys, a->value_depth, queries, transposed(tile), upstream,
+                     rows_from(grad_v, slab.left), 1, workspace);
+            multiply(keys, a->depth, queries, transposed(grads), q, rows_from(grad_k, slab.left), 1,
+                     workspace);
+            multiply(queries, a->depth, keys, grads, k, rows_from(grad_q, slab.top), slab.left > 0,
+                     workspace);
+        }
+    }
+}
