@@ -129,11 +129,17 @@ INLINE f32v score_row(const Attention *a, i64 i, Span span, f32 *row) {
     return peaks;
 }
 
-// Negligible weights become zero, because denormals would slow the products down.
+// exp(scores - peak), in fewer dependent steps than exp_f32, whose latency would set the pace.
 INLINE f32v weigh(f32v scores, f32 peak) {
-    i32v exponent;
-    f32v excess = scores - peak, fraction = exp_fraction(excess, &exponent);
-    return zero_where(lt_f32(excess, splat_f32(-64)), fraction * power_of_two(exponent));
+    f32v excess = scores - peak, rounded = scale_add(excess, LOG2_E, splat_f32(ROUNDER));
+    f32v r = scale_add(excess, LOG2_E, ROUNDER - rounded), square = r * r;
+    // A minimax fit of 2^r for |r| <= 1/2, with a relative error of 1e-7.
+    f32v high = fma_f32(POLYNOMIAL_1(r, 0.009671518f, 0.0013264735f), square,
+                        POLYNOMIAL_1(r, 0.24022242f, 0.05550734f));
+    f32v fraction = fma_f32(high, square, POLYNOMIAL_1(r, 1, 0.693147f));
+    f32v weights = fraction * power_of_two((i32v)rounded - (i32v)splat_f32(ROUNDER));
+    // Negligible weights become zero, because denormals would slow the products down.
+    return zero_where(lt_f32(excess, splat_f32(-64)), weights);
 }
 
 INLINE b8v dropped(const Attention *a, i64 i, i64 j) {
