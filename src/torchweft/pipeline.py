@@ -16,6 +16,7 @@ from torchweft.ir.printer import show_pipeline, show_program
 from torchweft.ir.verifier import verify_pipeline, verify_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
+from torchweft.passes.products import merge_products
 from torchweft.passes.simplify import simplify
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.plan import Code
@@ -50,8 +51,9 @@ def compile_graph(
     machine = Machine(torch.get_num_threads(), lanes, processor.l1_bytes, processor.l2_bytes)
 
     record.trace("capture", partial(show_graph, graph))
-    graph = simplify(graph)
-    record.trace("simplify", partial(show_graph, graph))
+    for rewrite in (simplify, merge_products):
+        graph = rewrite(graph)
+        record.trace(rewrite.__name__, partial(show_graph, graph))
 
     stages = lower(graph, sizes, handover.saved, handover.strides)
     record.trace("lower", partial(show_pipeline, stages))

@@ -1,7 +1,7 @@
 """Makes a program with views and writes functional, by following each tensor to its storage.
 
 A storage has a root: the node for the tensor that it was made for, as it stands now. A write makes
-a new root, after which every view is taken again from that.
+a new root, after which every view that it may have touched is taken again from that.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from torchweft.core.symbolic import first_spelling, frozen
 
 aten = torch.ops.aten
 Geometry = tuple[Any, ...]
+_REMEMBERED_VIEWS = 16
 
 
 def geometry(tensor: Tensor) -> Geometry:
@@ -100,6 +101,7 @@ class Storages:
         storage, shape, kind = self.of(tensor), geometry(tensor), TensorType.of(tensor)
         if value.meta["type"].dtype != tensor.dtype:
             value = self._emit(aten._to_copy.default, (value,), kind, {"dtype": tensor.dtype})
+        views: dict[Geometry, Node] = {}
         if shape == storage.geometry:
             root = self._emit(aten.clone.default, (value,), kind)
         elif 0 in map(frozen, storage.kind.shape) and 0 not in map(frozen, tensor.shape):
@@ -109,4 +111,37 @@ class Storages:
         else:
             args = storage.root, value, *storage.place_of(tensor)
             root = self._emit(graph.strided_scatter, args, storage.kind)
-        storage.root, storage.views = root, {storage.geometry: root}
+            recent = list(storage.views.items())[-_REMEMBERED_VIEWS:]
+            untouched = {other: node for other, node in recent if _are_apart(storage, shape, other)}
+            views = untouched | {shape: self._emit(aten.clone.default, (value,), kind)}
+        storage.root, storage.views = root, views | {storage.geometry: root}
+
+
+def _box(storage: Storage, view: Geometry) -> list[range] | None:
+    """The range of each of the root's dimensions, if the view is a block of a static root."""
+    numbers, root = view[:-3], storage.geometry[:-3]
+    if view[-3:] != storage.geometry[-3:] or not all(type(n) is int for n in numbers + root):
+        return None
+
+    def dims(layout: Geometry) -> list[tuple[int, int]]:
+        rank = len(layout) // 2
+        return [(layout[rank + d], layout[d]) for d in range(rank) if layout[d] != 1]
+
+    lengths, rest, box = dict(dims(numbers)), numbers[-1] - root[-1], []
+    if len(lengths) < len(dims(numbers)) or any(0 in dim for dim in dims(root)):
+        return None
+    for stride, size in sorted(dims(root), reverse=True):
+        start, rest = divmod(rest, stride)
+        box.append(range(start, start + lengths.pop(stride, 1)))
+        if start < 0 or box[-1].stop > size:
+            return None
+    return None if lengths or rest else box
+
+
+def _are_apart(storage: Storage, first: Geometry, second: Geometry) -> bool:
+    a, b = _box(storage, first), _box(storage, second)
+    return (
+        a is not None
+        and b is not None
+        and any(x.stop <= y.start or y.stop <= x.start for x, y in zip(a, b, strict=True))
+    )

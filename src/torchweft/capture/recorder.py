@@ -29,7 +29,7 @@ from torchweft.core.options import Options
 from torchweft.core.private import FakeTensor, OpOverload
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import frozen
-from torchweft.lowering.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
+from torchweft.lowering.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS, one_by_one
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.values import element_type
 
@@ -161,6 +161,9 @@ class Recorder(private.TorchDispatchMode):
 
     def _rewritten(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result of recording the operator as others, or `NotImplemented`."""
+        if op.namespace == "aten" and op.__name__.startswith("_foreach_"):
+            with self:
+                return one_by_one(op, args, kwargs)
         decomposition = self._decomposition(op)
         is_needed = op in (aten.copy.default, aten.native_batch_norm.default)
         if decomposition and (

@@ -158,6 +158,30 @@ def _normal(x: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None
     return _randn_like(x) * std + mean
 
 
+_ONE_OF_EACH: dict[str, Callable[..., Any]] = {
+    "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
+    "maximum": Tensor.clamp_min,
+    "maximum_": Tensor.clamp_min_,
+    "minimum": Tensor.clamp_max,
+    "minimum_": Tensor.clamp_max_,
+}
+
+
+def one_by_one(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A `_foreach_` operator, as the operator for each of its tensors."""
+    name = op.overloadpacket.__name__.removeprefix("_foreach_")
+    single = _ONE_OF_EACH.get(name) or getattr(Tensor, name, None)
+    has_tensor_of_scalars = name.startswith("addc") and op._overloadname == "Tensor"
+    if single is None or has_tensor_of_scalars or not isinstance(args[0], list) or "out" in kwargs:
+        return NotImplemented
+    results = []
+    for n in range(len(args[0])):
+        each = [arg[n] if isinstance(arg, list) else arg for arg in args]
+        weight = {"value": each.pop()} if name.startswith("addc") and len(each) == 4 else {}
+        results.append(single(*each, **({} if name == "copy_" else kwargs), **weight))
+    return None if op._schema.is_mutable else results
+
+
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     ops = overloads(getattr(aten, name) for name in _FROM_PYTORCH.split())
     return {op: decomposition_table[op] for op in ops if op in decomposition_table}

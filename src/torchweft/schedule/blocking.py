@@ -28,6 +28,7 @@ def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -
         return Blocking.ROWS
     # Packing once pays when enough rows use the result.
     affordable = machine.l2_bytes * (2 if rows < 512 else 16)
-    if left_is_transposed or rows < 16 or right_bytes > affordable:
+    is_tall = rows >= 8 * max(columns, depth)
+    if (left_is_transposed and not is_tall) or rows < 16 or right_bytes > affordable:
         return Blocking.BLOCKS
     return Blocking.PACKED_ROWS

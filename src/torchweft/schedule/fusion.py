@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torchweft.ir import index as ix
 from torchweft.ir.index import Size
@@ -19,16 +20,20 @@ from torchweft.schedule.grain import grain, is_in_step, with_columns
 # Bounds on the search, which keep fusion linear in the size of the graph.
 _MOST_MOVED_KERNELS = 24
 _MOST_CANDIDATES = 6
+# Kernels this close are joined whatever that does to the lives of their buffers.
+_NEAR = 4
 
 
 def fuse(program: Program, machine: Machine) -> Program:
     inputs = {view.buffer for view in program.inputs}
+    last_users = {buffer: step for step in program.steps for buffer in step.buffers}
+    last_users |= dict.fromkeys([*inputs, *(view.buffer for view in program.outputs)])
     steps: list[Kernel | Extern] = []
     for is_call, run in itertools.groupby(program.steps, lambda step: isinstance(step, Extern)):
         if is_call:
             steps += run
         else:
-            fuser = _Fuser(machine, inputs)
+            fuser = _Fuser(machine, inputs, last_users)
             for nest in run:
                 fuser.add(nest)
             steps += fuser.kernels()
@@ -58,6 +63,7 @@ class _Group:
     widest: int = 0
     """The bytes of the largest buffer that its nests pass to each other."""
     needs: set[_Group] = field(default_factory=set)
+    needed_by: set[_Group] = field(default_factory=set)
     place: int = 0
     absorbed_by: _Group | None = None
 
@@ -69,8 +75,10 @@ class _Group:
         return group
 
     @property
-    def is_shared_out(self) -> bool:
-        return self.nests[0].owner is not None
+    def rescans(self) -> int:
+        """The steps that each tile walks again, to find those whose destination it owns."""
+        scatters = (nest for nest in self.nests if nest.owner)
+        return sum(ix.hint(ix.product(nest.extents[: nest.vector])) for nest in scatters)
 
 
 def _uses(nest: Nest) -> dict[Buffer, _Use]:
@@ -82,8 +90,10 @@ def _uses(nest: Nest) -> dict[Buffer, _Use]:
 
 
 class _Fuser:
-    def __init__(self, machine: Machine, inputs: set[Buffer]) -> None:
-        self._machine, self._inputs = machine, inputs
+    def __init__(
+        self, machine: Machine, inputs: set[Buffer], last_users: dict[Buffer, Any]
+    ) -> None:
+        self._machine, self._inputs, self._last_users = machine, inputs, last_users
         self._order: list[_Group] = []
         self._writers: dict[Buffer, list[_Group]] = defaultdict(list)
         self._readers: dict[Buffer, list[_Group]] = defaultdict(list)
@@ -91,13 +101,14 @@ class _Fuser:
 
     def add(self, nest: Nest) -> None:
         group = self._start(nest)
-        for candidate in self._candidates(group):
+        candidates = self._candidates(group)
+        for buffer, use in group.uses.items():
+            (self._writers if use.writes else self._readers)[buffer].append(group)
+        for candidate in candidates:
             if candidate.current is not group.current:
                 self._try_to_join(
                     *sorted((candidate.current, group.current), key=lambda g: g.place)
                 )
-        for buffer, use in _uses(nest).items():
-            (self._writers if use.writes else self._readers)[buffer].append(group)
 
     def kernels(self) -> list[Kernel]:
         """Neighbours too small for threads become one kernel, whether or not they share data."""
@@ -121,6 +132,8 @@ class _Fuser:
         if writes_input:  # A step that raises leaves its inputs as they were.
             self._faulting = list(dict.fromkeys(g.current for g in self._faulting))
             group.needs.update(self._faulting)
+        for need in group.needs:
+            need.current.needed_by.add(group)
         if group.can_fault:
             self._faulting.append(group)
         group.place = len(self._order)
@@ -151,12 +164,36 @@ class _Fuser:
             pending += later
         return None if pending else sorted(found, key=lambda group: group.place)
 
+    def _growth(self, group: _Group) -> int:
+        """The bytes that the kernel brings to life, less those that it is the last to need."""
+        nests, growth = set(group.nests), 0
+        for buffer, use in group.uses.items():
+            is_last = self._last_users[buffer] in nests
+            is_first = (
+                use.writes
+                and self._writers[buffer][0].current is group
+                and buffer not in self._inputs
+            )
+            growth += (is_first - is_last) * ix.hint(buffer.bytes)
+        return growth
+
     def _try_to_join(self, first: _Group, second: _Group) -> None:
-        moved = self._between(first, second)
-        if moved is None or not self._join(first, second):
+        """Moves `second` up to `first`, or else `first` down, whichever keeps less memory alive."""
+        start, is_near = first.place, second.place - first.place <= _NEAR
+        slack = self._machine.l1_bytes
+        moved = self._between(first, second) if is_near or self._growth(second) <= slack else None
+        may_sink = moved is None and all(
+            user.current is first or user.current.place >= second.place for user in first.needed_by
+        )
+        if (moved is None and not (may_sink and self._growth(first) >= 0)) or not self._join(
+            first, second
+        ):
             return
-        start, gone = first.place, {second, *moved}
-        self._order[start:] = moved + [group for group in self._order[start:] if group not in gone]
+        if moved is None:
+            self._order[start:] = [first if g is second else g for g in self._order[start + 1 :]]
+        else:
+            gone = {second, *moved}
+            self._order[start:] = moved + [g for g in self._order[start:] if g not in gone]
         for place in range(start, len(self._order)):
             self._order[place].place = place
 
@@ -165,11 +202,7 @@ class _Fuser:
         few, many = sorted((first.uses, second.uses), key=len)
         shared = {buffer: use | many[buffer] for buffer, use in few.items() if buffer in many}
         passed = {buffer: use for buffer, use in shared.items() if use.writes}
-        if (
-            any(buffer.is_partial for buffer in passed)
-            or first.is_shared_out
-            or second.is_shared_out
-        ):
+        if any(buffer.is_partial for buffer in passed):
             return False
         if (first.can_fault or second.can_fault) and (first.writes_input or second.writes_input):
             return False
@@ -186,6 +219,7 @@ class _Fuser:
         first.can_fault |= second.can_fault
         first.writes_input |= second.writes_input
         first.needs |= second.needs
+        first.needed_by |= second.needed_by
         second.absorbed_by = first
         return True
 
@@ -229,5 +263,6 @@ class _Fuser:
         is_tiled = any(use.grain != 1 for use in shared.values())
         kept = sum(ix.hint(b.bytes) for b, use in shared.items() if use.grain != 1)
         saving = kept * machine.cycles_per_byte / machine.threads
+        saving -= 2 * (first.rescans + second.rescans) * widest / machine.l1_bytes
         apart = machine.elapsed(first.cycles, sizes[0]) + machine.elapsed(second.cycles, sizes[1])
         return is_tiled and machine.elapsed(first.cycles + second.cycles, rows) - saving <= apart

@@ -128,7 +128,9 @@ class TileSizer:
         threads = machine.threads if is_parallel else 1
         if kernel.columns is not None:
             return self._blocks(rows, size(kernel.columns), threads)
-        if kernel.nests[0].owner:  # Each task walks every step, so more tasks are more work.
+        if all(
+            nest.owner for nest in kernel.nests
+        ):  # Each task walks every step, so more tasks are more work.
             share = max(math.ceil(rows / threads), 1)
             return Tiling(rows, 1, share, share, 1, threads, is_parallel)
         most, quantum = self._row_limits(size, max(rows, 1))

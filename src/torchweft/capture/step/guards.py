@@ -14,17 +14,27 @@ class SlotReader:
     """Reads many slots at once, with no Python call for any of them. `slots` gives their order."""
 
     def __init__(self, slots: Sequence[Slot]) -> None:
-        attributes = [slot for slot in slots if slot.is_attribute]
-        entries = [slot for slot in slots if not slot.is_attribute]
-        self.slots = attributes + entries
-        self._attributes = [s.holder for s in attributes], [s.key for s in attributes]
-        self._entries = [s.holder for s in entries], [s.key for s in entries]
+        by_reader: dict[Any, list[Slot]] = {getattr: [], dict.get: [], operator.getitem: []}
+        for slot in slots:
+            is_entry = isinstance(slot.holder, dict)
+            by_reader[
+                getattr if slot.is_attribute else dict.get if is_entry else operator.getitem
+            ].append(slot)
+        self.slots = [slot for group in by_reader.values() for slot in group]
+        self._reads = [
+            (read, [slot.holder for slot in group], [slot.key for slot in group])
+            for read, group in by_reader.items()
+            if group
+        ]
 
     def __call__(self) -> list[Any]:
+        values: list[Any] = []
         try:
-            return [*map(getattr, *self._attributes), *map(operator.getitem, *self._entries)]
+            for read in self._reads:
+                values += map(*read)
         except (AttributeError, LookupError, ValueError):
             return [slot.read() for slot in self.slots]
+        return values
 
 
 def is_same(old: Any, new: Any) -> bool:

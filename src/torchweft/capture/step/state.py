@@ -29,10 +29,6 @@ ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.d
 _TENSOR_ATTRIBUTES = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-def read_entry(mapping: Any, key: Any) -> Any:
-    return mapping.get(key, MISSING)
-
-
 def read_attribute(owner: Any, name: str) -> Any:
     try:
         return getattr(owner, name, MISSING)
@@ -59,7 +55,9 @@ class Slot:
             return read_attribute(self.holder, self.key)
         if isinstance(self.holder, list | deque):
             return self.holder[self.key] if self.key < len(self.holder) else MISSING
-        return read_entry(self.holder, self.key)
+        if isinstance(self.holder, dict):
+            return dict.get(self.holder, self.key, MISSING)  # A subclass may make entries up.
+        return self.holder.get(self.key, MISSING)
 
     def write(self, value: Any) -> None:
         if value is MISSING:
