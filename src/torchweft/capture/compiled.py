@@ -28,6 +28,7 @@ from torchweft.core.symbolic import SEED, Values, evaluator
 from torchweft.lowering.calls import with_strides
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.absent import without_absent_tangents
+from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import partition
 from torchweft.pipeline import Handover, compile_graph
 
@@ -60,8 +61,9 @@ class CompiledFunction:
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
             self.joint = joint = trace_joint(function, arguments, Tracer(fake_mode, options))
         self._sizes = Sizes(fake_mode.shape_env)
-        forward, handover = joint.graph, Handover()
-        if joint.differentiable:
+        if not joint.differentiable:
+            forward, handover = fuse_attention(joint.graph), Handover()
+        else:
             self._parts = partition(
                 joint.graph, joint.output_count, self._sizes, options.memory_budget
             )

@@ -97,6 +97,29 @@ def uniform(stream: int, shape: Sequence[int]) -> Tensor:
     raise NotImplementedError("only generated code has the seed")
 
 
+@dataclass(frozen=True)
+class Attending:
+    """`dropout(softmax(q @ k.mT * scale + bias)) @ v`, over the leading dimensions `heads`."""
+
+    heads: tuple[Any, ...]
+    scale: float
+    is_safe: bool
+    """Whether a row of scores that are all minus infinity gives zeros."""
+    drop: float = 0.0
+    stream: int = 0
+    is_causal: bool = False
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attending) -> Any:
+    """The result, and two statistics for each query."""
+    raise NotImplementedError("only generated code has the seed")
+
+
+def attention_backward(grad: Tensor, out: Tensor, statistics: Tensor, *operands: Any) -> Any:
+    """The gradients of q, k and v, given the results and then the operands of `attention`."""
+    raise NotImplementedError("only generated code has the seed")
+
+
 def operator_of(node: Node) -> Any:
     return node.args[1] if node.target is ordered else node.target
 
@@ -135,7 +158,11 @@ def outputs(graph: Graph) -> list[Any]:
 def add_node(graph: Graph, target: Any, *args: Any, like: Node, type: Any = None) -> Node:
     """A node that stands for (part of) `like`, with its type unless another is given."""
     node = graph.call_function(target, args)
-    kept = {key: like.meta[key] for key in ("line", "backward", "checkpoint") if key in like.meta}
+    kept = {
+        key: like.meta[key]
+        for key in ("line", "backward", "recomputed", "checkpoint")
+        if key in like.meta
+    }
     node.meta = kept | {"type": like.meta["type"] if type is None else type}
     return node
 

@@ -17,7 +17,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Load, Rewriter, can_fault, indirects, load, walk
 from torchweft.ir.index import Index, Shape, Size
-from torchweft.ir.stages import Call, Origin
+from torchweft.ir.stages import AttentionSettings, Call, Origin
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,6 +185,18 @@ class Pack(Nest):
 
 
 PANEL = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(Nest):
+    """The loops of an `Attend`. `roles` names its stores, then the operands of their one value."""
+
+    settings: AttentionSettings
+    roles: tuple[str, ...]
+
+    @property
+    def is_map(self) -> bool:
+        return False
 
 
 @dataclass(frozen=True, eq=False)

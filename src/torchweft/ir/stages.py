@@ -99,6 +99,42 @@ class Contract(Stage):
         return [(self.left, batch * rows * self.depth), (self.right, batch * columns * self.depth)]
 
 
+@dataclass(frozen=True)
+class AttentionSettings:
+    scale: float
+    drop: float
+    is_causal: bool
+    is_safe: bool
+
+
+ATTENTION_AXES = {
+    **dict.fromkeys(("q", "grad_q"), (3, 5)),
+    **dict.fromkeys(("k", "grad_k"), (4, 5)),
+    **dict.fromkeys(("v", "grad_v"), (4, 6)),
+    **dict.fromkeys(("out", "grad_out"), (3, 6)),
+    "bias": (3, 4),
+    "statistics": (3, 7),
+    "key": (),
+}
+"""The axes along the rows and the columns of each matrix of a head."""
+
+
+@dataclass(frozen=True, eq=False)
+class Attend(Stage):
+    """Attention or its gradients. It is read only through its `results`.
+
+    Its axes are (batch, key head, query head of that, query, key, depth, value depth, statistic).
+    """
+
+    settings: AttentionSettings
+    operands: dict[str, Expr]
+    results: dict[str, tuple[Given, tuple[Index, ...]]]
+    """Each with the coordinates of its element at the axes."""
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [(operand, product(self.shape[:5])) for operand in self.operands.values()]
+
+
 @dataclass(frozen=True, eq=False)
 class Write:
     """Over its own axes `extents`, in row-major order: put or add `value` at `coordinates`."""

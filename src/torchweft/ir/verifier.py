@@ -46,6 +46,8 @@ def verify_pipeline(pipeline: stages.Pipeline) -> None:
                 same_rank = len(expr.indices) == len(expr.stage.shape)
                 _require(same_rank, step.origin, f"{expr.stage.name} is read at another rank")
         defined.add(step)
+        if isinstance(step, stages.Attend):
+            defined.update(given for given, _ in step.results.values())
     for output in pipeline.outputs:
         _require(output in defined, output.origin, "an output is not defined")
 

@@ -3,6 +3,7 @@
 from types import MappingProxyType
 
 from torchweft.lowering import (
+    attention,
     convolution,
     factories,
     indexing,
@@ -14,5 +15,16 @@ from torchweft.lowering import (
     views,
 )
 
-_FAMILIES = convolution, pooling, factories, indexing, matmul, norms, pointwise, reductions, views
+_FAMILIES = (
+    attention,
+    convolution,
+    pooling,
+    factories,
+    indexing,
+    matmul,
+    norms,
+    pointwise,
+    reductions,
+    views,
+)
 LOWERINGS = MappingProxyType({op: rule for f in _FAMILIES for op, rule in f.RULES.items()})

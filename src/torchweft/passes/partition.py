@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import add_node, placeholders, viewed
 from torchweft.lowering.sizes import Sizes
+from torchweft.passes.attention import fuse_attention
 from torchweft.passes.recompute import choose_kept
 from torchweft.passes.simplify import without_dead_nodes
 
@@ -38,7 +39,7 @@ def _is_backward(node: Node) -> bool:
 
 def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: float) -> Partition:
     """`joint` returns `output_count` outputs, then gradients."""
-    joint = without_dead_nodes(joint)
+    joint = fuse_attention(without_dead_nodes(joint))
     inputs = [node for node in placeholders(joint) if not _is_backward(node)]
     results = aten_graph.outputs(joint)
     outputs, gradients = results[:output_count], results[output_count:]

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, is_view, tensor_types
-from torchweft.lowering import factories, pointwise, views
+from torchweft.lowering import attention, factories, pointwise, views
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.values import element_type
@@ -46,7 +46,11 @@ def _is_generated(node: Node) -> bool:
 
 def _needs_memory(node: Node) -> bool:
     """Whether the node's operands are stored in any case."""
-    return getattr(node.target, "overloadpacket", None) in _PRODUCTS or not _is_generated(node)
+    return (
+        getattr(node.target, "overloadpacket", None) in _PRODUCTS
+        or node.target in attention.RULES
+        or not _is_generated(node)
+    )
 
 
 def _is_stored(node: Node) -> bool:

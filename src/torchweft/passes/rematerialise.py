@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch.fx import Graph, Node
 
 from torchweft.lowering.sizes import Sizes
+from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import recomputer
 from torchweft.passes.recompute import choose_kept
 from torchweft.passes.simplify import simplify
@@ -16,7 +17,7 @@ def _is_backward(node: Node) -> bool:
 
 def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
     """Backward nodes read copies of the forward values that are not worth keeping."""
-    graph = simplify(graph)
+    graph = fuse_attention(simplify(graph))
     operands = (x for node in graph.nodes if _is_backward(node) for x in node.all_input_nodes)
     needed = [node for node in dict.fromkeys(operands) if not _is_backward(node)]
     free = {

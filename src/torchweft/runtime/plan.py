@@ -89,7 +89,7 @@ class Planner:
         machine = self._machine
         offsets, end = self._lifetimes.place(lambda buffer: size(buffer.bytes))
         places = {buffer: (ARENA, ALIGNMENT + at) for buffer, at in offsets.items()} | dict(outside)
-        workspace, workspace_bytes = ALIGNMENT + end, 2 * machine.l2_bytes
+        workspace, workspace_bytes = ALIGNMENT + end, 3 * machine.l2_bytes
         scratch_start = workspace + machine.threads * workspace_bytes
         kernels, steps, arguments, most_scratch = array("q"), array("q"), array("q"), 0
         for kernel, sizer, lifetimes in self._kernels:

@@ -13,6 +13,8 @@ VECTOR_WIDTHS = ("128", "256", "512")
 # Virtual machines often report no cache sizes. Tiles made for these fit nearly any processor.
 MODEST_L1_BYTES = 32 * 1024
 MODEST_L2_BYTES = 256 * 1024
+# A larger one is shared between cores.
+LARGEST_L2_BYTES = 2 * 1024 * 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,6 @@ def _detect() -> Processor:
     return Processor(
         vector_bits=512 if found.get("avx512_f") else 256 if found.get("avx2") else 128,
         l1_bytes=found.get("l1d_cache_size") or MODEST_L1_BYTES,
-        l2_bytes=found.get("l2_cache_size") or MODEST_L2_BYTES,
+        l2_bytes=min(max(found.get("l2_cache_size") or 0, MODEST_L2_BYTES), LARGEST_L2_BYTES),
         identity=" ".join([found["architecture"], found.get("cpu_name", ""), *extensions]),
     )

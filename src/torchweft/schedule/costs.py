@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Matmul, Nest
+from torchweft.ir.loops import Attention, Matmul, Nest
 
 _FREE = frozenset({"cast"})
 _CHEAP = frozenset("add sub mul fma neg abs max min select eq ne lt le and or xor not".split())
@@ -31,6 +31,8 @@ class Machine:
         return self.threads > 1 and cycles > 3 * self.launch_cycles
 
     def cycles_per_step(self, nest: Nest) -> float:
+        if isinstance(nest, Attention):  # Its two depths and its statistics are not nested loops.
+            return len(nest.stores) * 0.6 / self.lanes / ix.hint(ix.product(nest.extents[-2:]))
         if isinstance(nest, Matmul):
             return 0.6 / self.lanes
         return (operations(nest.nodes) / 2 + len(nest.loads) + len(nest.stores)) / self.lanes

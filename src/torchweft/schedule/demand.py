@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.stages import Call, Contract, Map, Pinned, Pipeline, Stage, Update
+from torchweft.ir.stages import Attend, Call, Contract, Map, Pinned, Pipeline, Stage, Update
 from torchweft.schedule.costs import operations
 
 # Extra instructions for each element that cost no more than storing and loading it.
@@ -31,7 +31,7 @@ def demands(pipeline: Pipeline) -> dict[Stage, Demand]:
     for step in reversed(pipeline.steps):
         if isinstance(step, Call):
             found.update((operand, found[operand]) for operand in step.operands)
-        elif step in found or (isinstance(step, Pinned) and step.into):
+        elif step in found or isinstance(step, Attend) or (isinstance(step, Pinned) and step.into):
             _note_reads(step, found)
     return dict(found)
 
@@ -49,7 +49,7 @@ def _note_reads(reader: Stage, found: dict[Stage, Demand]) -> None:
             masks = [a for i in read.indices for a in ix.atoms(i) if isinstance(a, ix.Masked)]
             demand.is_masked |= is_masked or bool(masks)
             demand.evaluations += ix.hint(count)
-            if read is root and isinstance(reader, Pinned | Contract):
+            if read is root and isinstance(reader, Pinned | Contract | Attend):
                 demand.needs_memory = True
                 demand.order = _wanted_order(read, reader) or demand.order
 

@@ -13,6 +13,7 @@ from torchweft.ir.expr import Expr, Load
 from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import (
     PANEL,
+    Attention,
     Blocking,
     Buffer,
     Extern,
@@ -213,19 +214,59 @@ class _Realiser:
                 nest = loop_order.scatter_nest(stage.origin, write.extents, roles, scatter, owner)
             self.steps.append(nest)
 
-    def _operand(self, stage: stages.Contract, expr: Expr, positions: tuple[int, int]) -> Load:
-        """The operand as a strided load, which may take a copy."""
-        extents, value = (*stage.shape, stage.depth), self._resolved(expr)
-        if _strides_of(value, extents, positions):
+    def _operand(
+        self,
+        origin: Origin,
+        extents: Shape,
+        expr: Expr,
+        positions: tuple[int, ...],
+        is_row_major: bool = False,
+    ) -> Load:
+        """The operand as a load that is strided along `positions`, which may take a copy."""
+        value = self._resolved(expr)
+        if (found := _strides_of(value, extents, positions)) and not (
+            is_row_major and found[0][-1] not in (0, 1)
+        ):
             return value
-        used = ex.loops_of(value) | set(positions)
-        shape = tuple(extent if n in used else 1 for n, extent in enumerate(extents))
-        order = loop_order.memory_order(loop_order.leading_offset(value), positions)
-        strides = ix.dense_strides(shape, [0, 6 - sum(positions), *order])
-        buffer = Buffer(f"{stage.name}_{len(self.steps)}", value.dtype, ix.product(shape))
-        view = View(buffer, shape, strides)
-        self.steps += self._fill(stage.origin, view, value)
+        shape = tuple(extent if n in ex.loops_of(value) else 1 for n, extent in enumerate(extents))
+        order = loop_order.memory_order(
+            0 if is_row_major else loop_order.leading_offset(value), positions
+        )
+        strides = ix.dense_strides(
+            shape, [*(n for n in range(len(shape)) if n not in positions), *order]
+        )
+        view = View(
+            Buffer(f"operand{len(self.steps)}", value.dtype, ix.product(shape)), shape, strides
+        )
+        self.steps += self._fill(origin, view, value)
         return view.at(*ix.axes(shape))
+
+    def _attend(self, stage: stages.Attend) -> None:
+        operands = tuple(
+            self._operand(
+                stage.origin,
+                stage.shape,
+                expr,
+                stages.ATTENTION_AXES[role],
+                role in ("bias", "statistics"),
+            )
+            for role, expr in stage.operands.items()
+        )
+        value = ex.Apply(DType.F32, operands, (), "attend")
+        stores = tuple(
+            Store(self.given(given).at(*at), value) for given, at in stage.results.values()
+        )
+        self.steps.append(
+            Attention(
+                origins=(stage.origin,),
+                extents=stage.shape,
+                stores=stores,
+                sweep=(0, 1) if "grad_k" in stage.results else (0, 1, 2),
+                vector=5,
+                settings=stage.settings,
+                roles=(*stage.results, *stage.operands),
+            )
+        )
 
     def _pack(self, origin: Origin, right: Load, extents: Shape) -> Load:
         _, _, columns, depth = extents
@@ -253,8 +294,8 @@ class _Realiser:
     def _contract(self, stage: stages.Contract) -> None:
         extents = (*stage.shape, stage.depth)
         left, right = (
-            self._operand(stage, stage.left, (1, 3)),
-            self._operand(stage, stage.right, (3, 2)),
+            self._operand(stage.origin, extents, stage.left, (1, 3)),
+            self._operand(stage.origin, extents, stage.right, (3, 2)),
         )
         blocking = choose_blocking(extents, left, right, self._machine)
         if blocking is Blocking.PACKED_ROWS:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchweft.core.records import GraphRecord, KernelSummary
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Extern, Kernel, Matmul, Program
+from torchweft.ir.loops import Attention, Extern, Kernel, Matmul, Nest, Program
 
 _OPERATORS_IN_A_NAME = 5
 
@@ -22,17 +22,23 @@ def summarise(program: Program, record: GraphRecord) -> dict[Kernel, str]:
     return names
 
 
+def _multiplications(nest: Nest) -> int:
+    if isinstance(nest, Attention):
+        scores, depths = ix.product(nest.extents[:5]), nest.extents[5] + nest.extents[6]
+        return ix.hint(scores * depths) * (2 if "grad_q" in nest.roles else 1)
+    return ix.hint(ix.product(nest.extents)) if isinstance(nest, Matmul) else 0
+
+
 def _summary(kernel: Kernel, label: str) -> KernelSummary:
     operators = tuple(dict.fromkeys(origin.operator for origin in kernel.origins))
     words = dict.fromkeys(
         name.removeprefix("aten.").partition(".")[0].strip("_") for name in operators
     )
-    products = (ix.product(nest.extents) for nest in kernel.nests if isinstance(nest, Matmul))
     sides = {(at.buffer, writes) for nest in kernel.nests for at, writes in nest.accesses()}
     return KernelSummary(
         name="_".join([label, *list(words)[:_OPERATORS_IN_A_NAME]]),
         operators=operators,
         lines=tuple(dict.fromkeys(origin.line for origin in kernel.origins)),
-        flops=2 * ix.hint(ix.total(products)),
+        flops=2 * sum(map(_multiplications, kernel.nests)),
         bytes=sum(ix.hint(buffer.bytes) for buffer, _ in sides if buffer not in kernel.scratch),
     )

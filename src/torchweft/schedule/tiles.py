@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Index, Size
-from torchweft.ir.loops import Blocking, Buffer, Kernel, Matmul, Nest, Program
+from torchweft.ir.loops import Attention, Blocking, Buffer, Kernel, Matmul, Nest, Program
 from torchweft.ir.simplify import tidied
 from torchweft.schedule.blocking import BLOCK_COLUMNS
 from torchweft.schedule.costs import Machine
@@ -46,7 +46,7 @@ def _tiled(kernel: Kernel, users: Counter[Buffer]) -> Kernel:
 
 def _with_one_cut_loop(nest: Nest, rows: Size) -> Nest:
     """Runs as one the fewest leading loops of the sweep that hold a whole number of rows."""
-    if isinstance(nest, Matmul) or len(nest.sweep) < 2:
+    if isinstance(nest, Matmul | Attention) or len(nest.sweep) < 2:
         return nest
     start, extents = nest.sweep[0], nest.extents
     stops = range(start + 1, nest.sweep[-1] + 2)

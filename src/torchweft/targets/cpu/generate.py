@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from torchweft.ir.dtypes import DType
-from torchweft.ir.loops import Kernel, Matmul, Nest, Pack, Program
+from torchweft.ir.loops import Attention, Kernel, Matmul, Nest, Pack, Program
 from torchweft.runtime.plan import NestFunction
 from torchweft.runtime.processor import Processor
 from torchweft.runtime.toolchain import build_library
 from torchweft.targets.cpu.nests import write_nest
-from torchweft.targets.cpu.products import write_matmul, write_pack
+from torchweft.targets.cpu.products import write_attention, write_matmul, write_pack
 
 _SUPPORT = Path(__file__).parent / "support"
 _GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
@@ -24,6 +24,8 @@ def write_functions(program: Program, lanes: int) -> dict[Nest, NestFunction]:
     def write(nest: Nest, kernel: Kernel) -> NestFunction:
         if isinstance(nest, Matmul):
             return write_matmul(nest)
+        if isinstance(nest, Attention):
+            return write_attention(nest)
         if isinstance(nest, Pack):
             return write_pack(nest)
         return write_nest(nest, kernel.columns is not None, lanes)
@@ -42,6 +44,8 @@ def build(functions: Mapping[Nest, NestFunction], processor: Processor) -> ctype
         if sum(len(other.source) for other in units[-1]) > _UNIT_CHARACTERS:
             units.append([])
         units[-1].append(function)
-    multiplied = {n.stores[0].target.dtype for n in functions if isinstance(n, Matmul | Pack)}
+    multiplied = {n.stores[0].target.dtype for n in functions if isinstance(n, Matmul | Attention)}
     shared = ['#include "launch.c"', *(_GEMM_UNITS[dtype] for dtype in sorted(multiplied))]
+    if any(isinstance(nest, Attention) for nest in functions):
+        shared.append('#include "attention.c"')
     return build_library([source_of(unit) for unit in units], shared, _SUPPORT, processor)

@@ -1,11 +1,14 @@
-"""Matrix products and packing, as calls to the block routines of `gemm.c`."""
+"""Matrix products and attention, as calls to the block routines of `gemm.c` and `attention.c`."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Axis, Index
-from torchweft.ir.loops import PANEL, Blocking, Matmul, Nest, Pack
+from torchweft.ir.loops import PANEL, Attention, Blocking, Matmul, Nest, Pack
+from torchweft.ir.stages import ATTENTION_AXES
 from torchweft.runtime.plan import NestFunction
 from torchweft.targets.cpu.signature import Signature, block
 from torchweft.targets.cpu.values import ValueWriter
@@ -70,3 +73,50 @@ def write_pack(nest: Pack) -> NestFunction:
     part = f"{PANEL} * tile->begin, least({PANEL} * tile->end, {columns})"
     call = f"gemm_pack_{store.value.dtype}({matrix}, {target}, {part});"
     return signature.function([f"if (tile->begin < tile->end) {call}"])
+
+
+def write_attention(nest: Attention) -> NestFunction:
+    signature = Signature()
+    show, settings = ValueWriter(nest, signature).index, nest.settings
+    accesses = (*(store.target for store in nest.stores), *nest.stores[0].value.args)
+    places: dict[str, Any] = dict(zip(nest.roles, accesses, strict=True))
+    _, heads, group, queries, keys, depth, value_depth, _ = map(show, nest.extents)
+
+    def address(role: str) -> str:
+        pointer, offset = signature.pointer(places[role])
+        return f"{pointer} + ({show(offset)})"
+
+    def matrix(role: str) -> str:
+        if role not in places:
+            return "(AttentionMatrix){0}"
+        row, column = (_stride(nest, places[role], position) for position in ATTENTION_AXES[role])
+        is_single_column = nest.extents[ATTENTION_AXES[role][1]] == 1
+        return (
+            f"(AttentionMatrix){{{address(role)}, {show(row)}, {show(column + is_single_column)}}}"
+        )
+
+    problem = [
+        f"{queries}, {keys}, {depth}, {value_depth},",
+        *(f"{matrix(role)}," for role in ("q", "k", "v", "bias")),
+        f"{settings.scale!r}, {settings.drop!r}, {settings.is_causal:d}, {settings.is_safe:d},",
+        f"*({address('key')})," if "key" in places else "0,",
+        f"head * ({queries}) * ({keys}),",
+    ]
+    if "grad_q" in places:
+        gradients = ", ".join(map(matrix, ("grad_q", "grad_k", "grad_v")))
+        saved = f"{matrix('out')}, {matrix('grad_out')}, {address('statistics')}"
+        call, per_row = (
+            f"attention_backward(&a, {saved}, {gradients}, i2 > 0, tile->workspace);",
+            group,
+        )
+    else:
+        results = f"{matrix('out')}, {address('statistics')}"
+        call, per_row = f"attention_forward(&a, 0, {queries}, {results}, tile->workspace);", "1"
+    body = [
+        f"const i64 i0 = head / ({group}) / ({heads}), i1 = head / ({group}) % ({heads});",
+        f"const i64 i2 = head % ({group}), i3 = 0, i4 = 0, i5 = 0, i6 = 0, i7 = 0;",
+        *block("const Attention a =", problem, ";"),
+        call,
+    ]
+    loop = f"for (i64 head = tile->begin * ({per_row}); head < tile->end * ({per_row}); head++)"
+    return signature.function(block(loop, body))

@@ -53,8 +53,8 @@ class Signature:
         return NestFunction(name, source, tuple(self._pointers), sizes, tuple(self._faults))
 
 
-def block(head: str, body: Iterable[str]) -> list[str]:
-    return [f"{head} {{".lstrip(), *(f"    {line}" for line in body), "}"]
+def block(head: str, body: Iterable[str], end: str = "") -> list[str]:
+    return [f"{head} {{", *(f"    {line}" for line in body), "}" + end]
 
 
 def scalar_atom(atom: ix.Atom, operand: str, extent: str) -> str:

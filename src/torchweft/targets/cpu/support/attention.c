@@ -146,6 +146,21 @@ INLINE b8v dropped(const Attention *a, i64 i, i64 j) {
     return lt_f32(uniform_f32(a->key, a->counter + i * a->keys + j), splat_f32(a->drop));
 }
 
+// Libraries often spell causality as a bias. Any other bias is told apart within a few loads.
+static Attention with_causality_found(const Attention *a) {
+    Attention found = *a;
+    if (a->is_causal || !a->bias.data || !a->bias.column) return found;
+    f32v unseen = splat_f32(-__builtin_inff());
+    for (i64 i = 0; i < a->queries; i++)
+        for (i64 j = i + 1; j < a->keys; j += LANES) {
+            int count = MIN(a->keys - j, LANES);
+            f32v bias = load_part_f32(at(a->bias, i, j), 0, count);
+            if (any_b8(ne_f32(bias, unseen) & lanes_between(0, count))) return found;
+        }
+    found.is_causal = 1;
+    return found;
+}
+
 // ---- Forward ----
 
 // Turns a tile of products into weights, and brings `out` and the statistics to the new peaks.
@@ -193,8 +208,9 @@ INLINE void forward_tile(const Attention *a, Span span, Matrix out, Statistics *
                  rows_from(a->v, slab.left), rows_from(out, slab.top), slab.left > 0, workspace);
 }
 
-void attention_forward(const Attention *a, i64 first, i64 last, Matrix out, f32 *floats,
+void attention_forward(const Attention *given, i64 first, i64 last, Matrix out, f32 *floats,
                        void *workspace) {
+    Attention found = with_causality_found(given), *a = &found;
     Statistics *statistics = (Statistics *)floats;
     f32 boost = 1 / (1 - a->drop), if_empty = a->is_safe ? 0 : __builtin_nanf("");
     for (i64 top = first; top < last; top += QUERIES) {
@@ -234,9 +250,10 @@ OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix 
     }
 }
 
-void attention_backward(const Attention *a, Matrix out, Matrix grad_out, const f32 *statistics,
+void attention_backward(const Attention *given, Matrix out, Matrix grad_out, const f32 *statistics,
                         Matrix grad_q, Matrix grad_k, Matrix grad_v, int accumulate,
                         void *workspace) {
+    Attention found = with_causality_found(given), *a = &found;
     for (i64 j = 0; j < a->keys && !accumulate; j++) {
         __builtin_memset(at(grad_k, j, 0), 0, a->depth * sizeof(f32));
         __builtin_memset(at(grad_v, j, 0), 0, a->value_depth * sizeof(f32));

@@ -1,6 +1,7 @@
 // All that a generated nest may call.
 #pragma once
 
+#include "attention.h"
 #include "gemm.h"
 #include "launch.h"
 #include "maths.h"

@@ -1,0 +1,120 @@
+"""Attention, tiled so that no matrix of scores reaches memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from torchweft.core import graph
+from torchweft.core.graph import Attending
+from torchweft.core.symbolic import SEED
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir.dtypes import DType
+from torchweft.ir.stages import ATTENTION_AXES, Attend, AttentionSettings, Given
+from torchweft.lowering.builder import Builder, Declined, Rules
+from torchweft.lowering.pointwise import log
+from torchweft.lowering.values import Value
+
+aten = torch.ops.aten
+RULES = Rules()
+_PER_KEY_HEAD = ("k", "v", "grad_k", "grad_v")
+
+
+def _attend(
+    b: Builder, how: Attending, given: Mapping[str, Value | None], *wanted: str
+) -> list[Value]:
+    """The results named `wanted`, each as (batch, head, row, column)."""
+    tensors = {role: value.widened for role, value in given.items() if value}
+    q, k, v = (tensors[role] for role in "qkv")
+    lead = b.sizes.shape(how.heads) or (1,)
+    batch, heads = ix.product(lead[:-1]), lead[-1]
+    key_heads = ix.exact_quotient(ix.product(k.shape[:-2]), batch)
+    group = None if key_heads is None else ix.exact_quotient(heads, key_heads)
+    if (
+        key_heads is None
+        or group is None
+        or any(x.dtype is not DType.F32 for x in tensors.values())
+    ):
+        raise Declined
+    extents = (batch, key_heads, group, q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1], 2)
+    at = ix.axes(extents)
+
+    def place(role: str) -> tuple[tuple[ix.Size, ...], tuple[ix.Index, ...]]:
+        """The shape of the role's tensor, and its coordinates."""
+        count, head = (
+            (key_heads, at[1]) if role in _PER_KEY_HEAD else (heads, at[1] * group + at[2])
+        )
+        row, column = ATTENTION_AXES[role]
+        return (batch, count, extents[row], extents[column]), (at[0], head, at[row], at[column])
+
+    if "bias" in tensors:
+        tensors["bias"] = tensors["bias"].expand((*lead, *extents[3:5]))
+    operands = {role: x.reshape(place(role)[0]).at(*place(role)[1]) for role, x in tensors.items()}
+    if how.drop:
+        operands["key"] = b.number(SEED + how.stream, DType.I64)
+    results = {}
+    for role in wanted:
+        shape, coordinates = place(role)
+        # With the heads of one position side by side, the next product reads them as one row.
+        strides = ix.dense_strides(shape, None if role == "statistics" else (0, 2, 1, 3))
+        results[role] = Given(b.name(), b.origin, shape, DType.F32, strides), coordinates
+    settings = AttentionSettings(how.scale, how.drop, how.is_causal, how.is_safe)
+    b.steps.append(Attend(b.name(), b.origin, extents, None, settings, operands, results))
+    return [Value.of(result) for result, _ in results.values()]
+
+
+def _as_results(b: Builder, values: list[Value]) -> list[Value]:
+    return [x.to(kind.dtype).reshape(kind.shape) for x, kind in zip(values, b.results, strict=True)]
+
+
+@RULES(graph.attention)
+def attention(b: Builder, q: Value, k: Value, v: Value, bias: Value | None, how: Attending) -> Any:
+    return _as_results(
+        b, _attend(b, how, {"q": q, "k": k, "v": v, "bias": bias}, "out", "statistics")
+    )
+
+
+@RULES(graph.attention_backward)
+def attention_backward(b: Builder, *args: Any) -> Any:
+    given = dict(zip(("grad_out", "out", "statistics", "q", "k", "v", "bias"), args, strict=False))
+    return _as_results(b, _attend(b, args[-1], given, "grad_q", "grad_k", "grad_v"))
+
+
+def _flash(q: Value, drop: Any, is_causal: bool, scale: Any) -> Attending:
+    if scale is None and isinstance(q.shape[-1], int):
+        scale = q.shape[-1] ** -0.5
+    if drop != 0 or not isinstance(scale, int | float) or not math.isfinite(scale):
+        raise Declined
+    return Attending(q.shape[:2], float(scale), is_safe=True, is_causal=is_causal)
+
+
+@RULES(aten._scaled_dot_product_flash_attention_for_cpu)
+def flash_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> Any:
+    drop, is_causal, bias, scale = rest
+    operands = {"q": q, "k": k, "v": v, "bias": bias}
+    out, statistics = _attend(b, _flash(q, drop, is_causal, scale), operands, "out", "statistics")
+
+    def log_of_total(*at: ix.Index) -> ex.Expr:
+        peak, reciprocal = statistics.at(*at, 0), statistics.at(*at, 1)
+        return ex.select(reciprocal.eq(0), 0, peak - log(reciprocal))
+
+    return _as_results(b, [out, b.map(out.shape[:3], log_of_total)])
+
+
+@RULES(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def flash_attention_backward(
+    b: Builder, grad: Value, q: Value, k: Value, v: Value, *rest: Any
+) -> Any:
+    out, total, drop, is_causal, bias, scale = rest
+    statistics = Value(
+        (*total.shape, 2),
+        total.dtype,
+        lambda *at: ex.select(ex.within(at[3], 1), total.at(*at[:3]), 1),
+    )
+    return attention_backward(
+        b, grad, out, statistics, q, k, v, bias, _flash(q, drop, is_causal, scale)
+    )
