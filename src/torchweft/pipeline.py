@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph
 
 from torchweft.core.graph import show_graph
+from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord
 from torchweft.ir.index import Shape
 from torchweft.ir.printer import show_pipeline, show_program
@@ -44,11 +45,17 @@ class Handover:
 
 
 def compile_graph(
-    graph: Graph, sizes: Sizes, handover: Handover, record: GraphRecord
+    graph: Graph, sizes: Sizes, handover: Handover, options: Options, record: GraphRecord
 ) -> Executable:
     processor = host_processor()
     lanes = processor.vector_bits // 32
-    machine = Machine(torch.get_num_threads(), lanes, processor.l1_bytes, processor.l2_bytes)
+    machine = Machine(
+        torch.get_num_threads(),
+        lanes,
+        processor.l1_bytes,
+        processor.l2_bytes,
+        options.memory_budget < 1,
+    )
 
     record.trace("capture", partial(show_graph, graph))
     for rewrite in (simplify, merge_products):
@@ -75,4 +82,6 @@ def compile_graph(
     record.trace("generate", partial(generate.source_of, functions.values()))
     library = generate.build(functions, processor) if functions else None
     code = Code(functions, library, summarise(program, record))
-    return Executable(program, code, machine, handover.packed)
+    executable = Executable(program, code, machine, handover.packed)
+    record.arena_bytes = executable.arena_bytes()
+    return executable

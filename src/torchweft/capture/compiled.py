@@ -31,6 +31,7 @@ from torchweft.passes.absent import without_absent_tangents
 from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import partition
 from torchweft.pipeline import Handover, compile_graph
+from torchweft.runtime.registers import addresses_of
 
 _REMEMBERED_DERIVATIVES = 32
 
@@ -68,7 +69,7 @@ class CompiledFunction:
                 joint.graph, joint.output_count, self._sizes, options.memory_budget
             )
             forward, handover = self._parts.forward, Handover(saved=self._parts.saved)
-        self._forward = compile_graph(forward, self._sizes, handover, record)
+        self._forward = compile_graph(forward, self._sizes, handover, options, record)
         inputs = aten_graph.placeholders(forward)
         self._overlaps = OverlapCheck(inputs, joint.overwritten) if joint.overwritten else None
         self._is_flat = not joint.has_subclasses and joint.graph_arguments == [
@@ -82,7 +83,7 @@ class CompiledFunction:
         joint = self.joint
         flat, inputs = self._flattened(args)
         values = {name: bind(flat) for name, bind in joint.binders.items()}
-        if self._overlaps and self._overlaps(inputs, values):
+        if self._overlaps and self._overlaps(addresses_of(inputs), values):
             raise InputsOverlap
         if joint.draws:
             values[SEED.name] = draw_seed() if seed is None else seed
@@ -199,7 +200,11 @@ class CompiledFunction:
                 handover = Handover(0, strides, [n + shift for n in forward.packed_outputs])
                 graph = without_absent_tangents(self._parts.backward, present)
                 compile = functools.partial(
-                    compile_graph, sizes=self._sizes, handover=handover, record=self._new_record()
+                    compile_graph,
+                    sizes=self._sizes,
+                    handover=handover,
+                    options=self._options,
+                    record=self._new_record(),
                 )
                 self._backwards[present] = _Backward(graph, self.joint, compile)
             return self._backwards[present]

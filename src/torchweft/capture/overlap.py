@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, evaluator
+
+_REMEMBERED = 8
 
 
 class OverlapCheck:
@@ -24,26 +24,22 @@ class OverlapCheck:
         self._positions = [n for n, kind in tensors.items() if kind.device.type != "meta"]
         self._is_written = [n in written for n in self._positions]
         # The allocator hands batches the same few addresses again and again.
-        self._apart: deque[tuple[Any, ...]] = deque(maxlen=8)
+        self._apart: list[tuple[Any, ...]] = []
         self._bytes = evaluator([_extent(tensors[n]) for n in self._positions])
 
-    def __call__(self, inputs: Sequence[Any], values: Values) -> bool:
-        spans = (
-            *map(Tensor.data_ptr, map(inputs.__getitem__, self._positions)),
-            self._bytes(values),
-        )
-        if spans in self._apart:
+    def __call__(self, addresses: list[int], values: Values) -> bool:
+        known = addresses, self._bytes(values)
+        if known in self._apart:
             return False
+        starts = map(addresses.__getitem__, self._positions)
         any_end = written_end = 0
-        for start, size, is_written in sorted(
-            zip(spans[:-1], spans[-1], self._is_written, strict=True)
-        ):
+        for start, size, is_written in sorted(zip(starts, known[1], self._is_written, strict=True)):
             if start < (any_end if is_written else written_end):
                 return True
             any_end = max(any_end, start + size)
             if is_written:
                 written_end = max(written_end, start + size)
-        self._apart.appendleft(spans)
+        self._apart = [known, *self._apart[:_REMEMBERED]]
         return False
 
 

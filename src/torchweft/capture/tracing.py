@@ -69,7 +69,7 @@ class Tracer:
         if self.reach is not None:
             tags["backward"] = self.reach.get(node, -1)
         elif node is not None:
-            tags["recomputed"] = True
+            tags["in_autograd"] = True
         elif self._checkpoint is not None:
             tags["checkpoint"] = self._checkpoint
         return tags

@@ -160,7 +160,7 @@ def add_node(graph: Graph, target: Any, *args: Any, like: Node, type: Any = None
     node = graph.call_function(target, args)
     kept = {
         key: like.meta[key]
-        for key in ("line", "backward", "recomputed", "checkpoint")
+        for key in ("line", "backward", "in_autograd", "checkpoint")
         if key in like.meta
     }
     node.meta = kept | {"type": like.meta["type"] if type is None else type}

@@ -43,6 +43,7 @@ class GraphRecord:
     kernels: list[KernelSummary] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)
+    arena_bytes: int = 0
 
     def trace(self, name: str, render: Callable[[], str]) -> None:
         self.traces.append(Trace(name, render))

@@ -70,11 +70,14 @@ class Expected:
 
 
 class Builder:
-    """Collects stages in program order. `origin`, `results` and `first` describe the operator."""
+    """Collects stages in program order. The four attributes describe the operator at hand."""
 
     origin: stages.Origin
     results: list[Expected]
     first: Expected
+    """Its first tensor operand."""
+    is_repeat: bool
+    """Whether it computes again what a forward has computed."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.sizes = sizes

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Fault
 from torchweft.ir.index import Index, Shape, Size
@@ -33,9 +35,15 @@ def _pick(value: Expr, extent: Size, fault: Fault | None, wraps: bool = False) -
     return ex.Indirect(value.to(DType.I64), extent, wraps, fault).index
 
 
+def _unchecked(atom: ix.Atom) -> Index:
+    return (replace(atom, fault=None) if isinstance(atom, ex.Indirect) else atom).index
+
+
 def _gather(b: Builder, x: Value, shape: Shape, source: Coordinates) -> Value:
     def element(*at: Index) -> Expr:
         coordinates = tuple(source(*at))
+        if b.is_repeat:  # The first time checked these, and a late check would hold up updates.
+            return x.at(*(ix.replace(index, _unchecked) for index in coordinates))
         checks = tuple(atom.index for atom in ex.indirects(coordinates))
         return ex.Checked(x.dtype, (x.at(*coordinates),), checks)
 

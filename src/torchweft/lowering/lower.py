@@ -125,6 +125,7 @@ class _Lowering:
             return self.pinned(node.args[1], into=args[0].stage)  # type: ignore[arg-type]
         if rule is None:
             raise Declined
+        b.is_repeat = "repeat" in node.meta
         b.results = [self._expected(kind) for kind in tensor_types(node)]
         if all(0 in result.shape for result in b.results):
             return tree_map_only(TensorType, lambda k: zeros(self._expected(k)), node.meta["type"])

@@ -5,7 +5,7 @@ A view only wraps that function, so it costs nothing.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,15 +62,22 @@ class Value:
     def dim(self, dim: int) -> int:
         return dim % max(self.rank, 1)
 
-    def view(self, shape: Sequence[Size], source: Callable[..., Sequence[Index]]) -> Value:
+    def view(self, shape: Sequence[Size], source: Callable[..., Iterable[Index]]) -> Value:
         """`source` maps the view's coordinates to this value's."""
         return Value(tuple(shape), self.dtype, lambda *at: self.at(*source(*at)))
 
     def reshape(self, shape: Sequence[Size]) -> Value:
-        if tuple(shape) == self.shape:
-            return self.view(shape, lambda *at: at)
-        strides = ix.dense_strides(shape)
-        return self.view(shape, lambda *at: ix.unravel(ix.flat_offset(at, strides), self.shape))
+        groups = _matching_groups(self.shape, tuple(shape))
+
+        def source(*at: Index) -> Iterator[Index]:
+            for old, new in groups:
+                if len(self.shape[old]) == len(shape[new]) == 1:
+                    yield at[new.start]
+                else:
+                    position = ix.flat_offset(at[new], ix.dense_strides(shape[new]))
+                    yield from ix.unravel(position, self.shape[old])
+
+        return self.view(shape, source)
 
     def permute(self, dims: Sequence[int]) -> Value:
         """Dimension `n` of the result is dimension `dims[n]` of this value."""
@@ -95,6 +102,23 @@ class Value:
     @property
     def widened(self) -> Value:
         return self.to(self.dtype.compute)
+
+
+def _matching_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """The shortest runs of dimensions that hold as many elements in one shape as in the other."""
+    groups, start = [], (0, 0)
+    i = j = 0
+    while i < len(old) and j < len(new):
+        left, right = ix.product(old[start[0] : i + 1]), ix.product(new[start[1] : j + 1])
+        if left == right:
+            i, j = i + 1, j + 1
+            groups.append((slice(start[0], i), slice(start[1], j)))
+            start = i, j
+        elif ix.hint(left) < ix.hint(right):
+            i += 1
+        else:
+            j += 1
+    return [*groups, (slice(start[0], None), slice(start[1], None))]
 
 
 def replaced(items: Sequence[Index], dim: int, *new: Index) -> tuple[Index, ...]:

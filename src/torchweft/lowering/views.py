@@ -20,9 +20,6 @@ from torchweft.lowering.values import Value, filled, replaced
 aten = torch.ops.aten
 RULES = Rules()
 
-# Past this many pieces, one write for each costs less than a chain of masked loads.
-_MOST_SELECTED_PIECES = 3
-
 _RESHAPES = (aten.view.default, aten._unsafe_view, aten.squeeze, aten.unsqueeze)
 _COPIES = (aten.alias, aten.detach, aten.clone, aten.lift_fresh_copy)
 RULES(*_RESHAPES, *_COPIES)(lambda b, x, *_: x.reshape(b.out.shape))
@@ -150,16 +147,11 @@ def cat(b: Builder, given: Sequence[Value], dim: int) -> Value:
     pieces = [piece.to(b.out.dtype) for piece in given if 0 not in piece.shape]
     dim = pieces[0].dim(dim)
     starts = _starts([piece.shape[dim] for piece in pieces])
-    result = zeros(b.out)
-    if len(pieces) > _MOST_SELECTED_PIECES:
-        writes = [
-            write(piece, lambda *at, start=start: replaced(at, dim, at[dim] + start))
-            for piece, start in zip(pieces, starts, strict=True)
-        ]
-        return b.update(result, *writes, covered=True)
-    for piece, start in zip(pieces, starts, strict=True):
-        result = placed(piece, b.out.shape, replaced([0] * piece.rank, dim, start), result)
-    return b.stage(result)
+    writes = [
+        write(piece, lambda *at, start=start: replaced(at, dim, at[dim] + start))
+        for piece, start in zip(pieces, starts, strict=True)
+    ]
+    return b.update(zeros(b.out), *writes, covered=True)
 
 
 @RULES(aten.stack.default)

@@ -164,7 +164,12 @@ class _Match:
         )
         if self.dropout:
             undone: Any = _made_by(grad, _DROPOUT)
-            _expect(undone and undone.args[1:] == self.dropout.args[1:])
+            _expect(
+                undone
+                and undone.args[2] == self.dropout.args[2]
+                and _shape(undone) == _shape(softmax)
+            )
+            _expect(_source(undone.args[1]) == _source(self.dropout.args[1]))
             grad = undone.args[0]
         product: Any = _made_by(grad, _PRODUCT)
         _expect(product and _source(product.args[1]) == _source(self.out.args[1]).flipped)
@@ -209,7 +214,7 @@ class _Match:
 
 
 def _phase(node: Node) -> Any:
-    return node.meta.get("backward"), node.meta.get("recomputed")
+    return node.meta.get("backward"), node.meta.get("in_autograd")
 
 
 def _dense(like: Node, shape: tuple[Any, ...]) -> TensorType:

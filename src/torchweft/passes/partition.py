@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -50,7 +49,7 @@ def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: floa
     # The caller may overwrite any tensor that eager would not hold, so those are kept as copies.
     overwritten = {node.args[0] for node in joint.nodes if node.target is aten_graph.write_back}
     shared = set(map(viewed, needed)).intersection([*inputs, *outputs]) - overwritten
-    kept = choose_kept(needed, shared, sizes, memory_budget)
+    kept = choose_kept(joint, needed, shared, sizes, memory_budget)
     kept_inputs = [n for n, node in enumerate(inputs) if node in kept & shared]
     kept_outputs = [n for n, node in enumerate(outputs) if node in (kept & shared) - set(inputs)]
     saved = [node for node in joint.nodes if node in kept and node not in shared]
@@ -80,9 +79,7 @@ def _forward(
     return graph
 
 
-def recomputer(
-    graph: Graph, copies: dict[Node, Node], tags: dict[str, Any]
-) -> Callable[[Node], Node]:
+def recomputer(graph: Graph, copies: dict[Node, Node]) -> Callable[[Node], Node]:
     """Gives the copy of a node, first making it, and what it needs, if there is none yet."""
 
     def copy_of(wanted: Node) -> Node:
@@ -96,7 +93,8 @@ def recomputer(
                 pending += missing
             elif (node := pending.pop()) not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
-                copies[node].meta.update(tags)
+                if not {"backward", "in_autograd"} & node.meta.keys():
+                    copies[node].meta.update(repeat=True, in_autograd=True)
         return copies[wanted]
 
     return copy_of
@@ -111,7 +109,7 @@ def _backward(
     for node in arguments:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta = {"type": node.meta["type"]}
-    copy_of = recomputer(graph, copies, {})
+    copy_of = recomputer(graph, copies)
     for node in sorted(nodes, key=lambda node: node.op != "placeholder"):
         copy_of(node)
     graph.output([gradient and copy_of(gradient) for gradient in gradients])

@@ -6,13 +6,14 @@ value that is recomputed needs its own operands to be kept or recomputed in turn
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
 import networkx as nx
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, is_view, tensor_types
@@ -27,6 +28,10 @@ aten = torch.ops.aten
 # Costs are per element, in tenths of what it costs to keep one byte.
 _BYTE = 10
 _CHEAP, _RANDOM, _TRANSCENDENTAL, _STORED_AGAIN = 1, 12, 30, 10
+_MULTIPLY_ADD = 3
+_PRESSURES = [2 ** (step / 2) for step in range(22)]
+# More recomputation must bring the peak below this share of the best so far.
+_WORTHWHILE = 0.97
 # Inside a checkpoint, memory counts for this much more than time.
 _CHECKPOINT_WEIGHT = 10_000
 
@@ -74,9 +79,35 @@ def _arithmetic(node: Node) -> int | None:
     return _CHEAP if is_small_power or op.overloadpacket in _CHEAP_PACKETS else _TRANSCENDENTAL  # type: ignore[union-attr]
 
 
+def _heavy_arithmetic(node: Node, sizes: Sizes) -> int:
+    """For what does not fuse, and is recomputed only to save memory."""
+    shapes = [x.meta["type"].shape for x in node.all_input_nodes if tensor_types(x)]
+    if getattr(node.target, "overloadpacket", None) in _PRODUCTS:
+        return _MULTIPLY_ADD * sizes.hint(shapes[-1][-2]) // 2
+    if node.target in attention.RULES:
+        return _MULTIPLY_ADD * sizes.hint(shapes[1][-2])
+    if node.target is aten.convolution.default:
+        return _MULTIPLY_ADD * math.prod(map(sizes.hint, shapes[1][1:])) // 2
+    return _TRANSCENDENTAL
+
+
 class _Costs:
-    def __init__(self, sizes: Sizes, free: Collection[Node]) -> None:
-        self._sizes, self._free = sizes, free
+    """`pressure` makes memory dearer, the more so the longer before backward a value is made."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, free: Collection[Node], pressure: float) -> None:
+        self._sizes, self._free, self._pressure = sizes, free, pressure
+        forward = [node for node in graph.nodes if node.op == "call_function"]
+        forward = list(
+            itertools.takewhile(lambda n: not {"backward", "in_autograd"} & n.meta.keys(), forward)
+        )
+        self._earliness = {node: 1 - n / len(forward) for n, node in enumerate(forward, start=1)}
+
+    def bytes_of(self, node: Node) -> int:
+        kind = node.meta["type"]
+        is_own_tensor = (
+            isinstance(kind, TensorType) and node not in self._free and not is_view(node)
+        )
+        return kind.dtype.itemsize * self._elements(kind) if is_own_tensor else 0
 
     def _elements(self, kind: TensorType) -> int:
         return math.prod(map(self._sizes.hint, kind.shape))
@@ -89,6 +120,7 @@ class _Costs:
             return None
         is_copy = node.op == "placeholder" or is_view(node)
         size = _BYTE * kind.dtype.itemsize * self._elements(kind) + 1 + is_copy
+        size = round(size * (1 + self._pressure * self._earliness.get(node, 0)))
         if _is_inside_checkpoint(node):
             return size * _CHECKPOINT_WEIGHT
         return size if not is_copy and (_arithmetic(node) is None or _is_stored(node)) else 2 * size
@@ -99,6 +131,8 @@ class _Costs:
         each = _arithmetic(node)
         if each is None and "checkpoint" in node.meta:
             each = _CHEAP
+        elif each is None and self._pressure and _is_generated(node):
+            each = _heavy_arithmetic(node, self._sizes)
         if not each:
             return each
         elements = sum(map(self._elements, tensor_types(node)))
@@ -115,10 +149,46 @@ def _is_inside_checkpoint(node: Node) -> bool:
 
 
 def choose_kept(
-    needed: Iterable[Node], free: Collection[Node], sizes: Sizes, memory_budget: float
+    graph: Graph, needed: Sequence[Node], free: Collection[Node], sizes: Sizes, memory_budget: float
 ) -> set[Node]:
     """The values to keep so that `needed` can be had. Those in `free` cost nothing to keep."""
-    costs, network = _Costs(sizes, free), nx.DiGraph()
+    default = _Costs(graph, sizes, free, 0)
+    best = _cheapest_cut(needed, default)
+    if memory_budget == 1:
+        return best
+    least = _peak(needed, best, default)
+    allowed = memory_budget * least
+    for pressure in _PRESSURES:
+        kept = _cheapest_cut(needed, _Costs(graph, sizes, free, pressure))
+        if (peak := _peak(needed, kept, default)) < _WORTHWHILE * least:
+            best, least = kept, peak
+        if least <= allowed:
+            break
+    return best
+
+
+def _peak(needed: Sequence[Node], kept: Collection[Node], costs: _Costs) -> int:
+    """The most bytes of forward values that are alive at once. `needed` is in order of first use.
+
+    Keeping less does not always lower it: a long chain that is recomputed is alive all together.
+    """
+    lives: dict[Node, tuple[int, int]] = {}
+    for time, wanted in enumerate(needed):
+        pending = [wanted]
+        while pending:
+            node = pending.pop()
+            if node not in kept and (node not in lives or is_view(node)):
+                pending += node.all_input_nodes
+            lives[node] = 0 if node in kept else lives.get(node, (time,))[0], time
+    changes = [0] * (len(needed) + 1)
+    for node, (first, last) in lives.items():
+        changes[first] += costs.bytes_of(node)
+        changes[last + 1] -= costs.bytes_of(node)
+    return max(itertools.accumulate(changes))
+
+
+def _cheapest_cut(needed: Sequence[Node], costs: _Costs) -> set[Node]:
+    network = nx.DiGraph()
     numbers: dict[Node, int] = {}
     pending = list(needed)
 

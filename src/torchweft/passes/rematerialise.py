@@ -12,7 +12,7 @@ from torchweft.passes.simplify import simplify
 
 
 def _is_backward(node: Node) -> bool:
-    return "recomputed" in node.meta
+    return "in_autograd" in node.meta
 
 
 def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
@@ -25,12 +25,12 @@ def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
         for node in graph.nodes
         if node.op == "placeholder" or _is_backward(node) or node.meta.get("type") is None
     }
-    kept = choose_kept(needed, free, sizes, memory_budget)
+    kept = choose_kept(graph, needed, free, sizes, memory_budget)
 
     result = Graph()
     copies: dict[Node, Node] = {}
     for_backward: dict[Node, Node] = {}
-    copy_for_backward = recomputer(result, for_backward, {"recomputed": True})
+    copy_for_backward = recomputer(result, for_backward)
     for node in graph.nodes:
         copies[node] = (
             copy_for_backward(node)

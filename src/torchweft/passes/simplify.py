@@ -58,7 +58,7 @@ def _without_repeats(graph: Graph) -> Graph:
         if is_generated and node not in exposed and all(map(element_type, kinds)):
             arguments = _comparable(map_arg((node.args, node.kwargs), copies.__getitem__))
             # What backward recomputes must not turn back into the forward's value.
-            key = node.target, arguments, tuple(kinds), node.meta.get("recomputed")
+            key = node.target, arguments, tuple(kinds), node.meta.get("in_autograd")
         if key not in first:
             first[key] = merged.node_copy(node, copies.__getitem__)
         copies[node] = first[key]

@@ -25,6 +25,8 @@ class Report:
         """Each call that runs in PyTorch because Weft has no code for it."""
         self.library_calls: list[str] = [name for graph in graphs for name in graph.library_calls]
         """Each call that runs in PyTorch because that is faster."""
+        self.arena_bytes: int = max((graph.arena_bytes for graph in graphs), default=0)
+        """The memory that each calling thread needs for intermediates, at the compiled sizes."""
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over seven real calls, with a backward if the outputs allow one."""
@@ -36,6 +38,7 @@ class Report:
         return "\n".join(
             [
                 f"kernels: {len(self.kernels)}",
+                f"arena: {self.arena_bytes / 2**20:.1f} MiB",
                 *_section("compilations", self.causes),
                 *_section("fallbacks", self.fallbacks),
                 *_section("library calls", self.library_calls),

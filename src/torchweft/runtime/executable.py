@@ -20,7 +20,14 @@ from torchweft.ir.index import Size
 from torchweft.ir.loops import Extern, Kernel, Program, View
 from torchweft.runtime.memory import process_memory
 from torchweft.runtime.plan import Code
-from torchweft.runtime.registers import SLAB_OUT, RegisterFile, Registers, by_sizes, slab_offsets
+from torchweft.runtime.registers import (
+    SLAB_OUT,
+    RegisterFile,
+    Registers,
+    addresses_of,
+    by_sizes,
+    slab_offsets,
+)
 from torchweft.runtime.segment import Segment
 from torchweft.schedule.costs import Machine
 
@@ -45,10 +52,12 @@ class Executable:
         given = [*program.inputs, *(view for call in calls for view in call.results)]
         crossing = [b for b in users if users[b] > 1] + [b for call in calls for b in call.buffers]
         file = RegisterFile(
-            slabs, [*given, *program.outputs, *(View(b, (b.size,), (1,)) for b in crossing)]
+            slabs,
+            program.inputs,
+            [*given, *program.outputs, *(View(b, (b.size,), (1,)) for b in crossing)],
         )
         outputs = [view for view in program.outputs if view.buffer not in file.slab_of]
-        self._spare = [None] * (len(file.views) - len(program.inputs) + len(packed_inputs))
+        self._spare = [None] * (len(file.views) - len(file.inputs))
         self._outputs = [file.reader(view) for view in outputs]
         saved = slabs[SLAB_OUT]
         self._slab_bytes = by_sizes(
@@ -73,16 +82,25 @@ class Executable:
             self._actions.append(file.allocator(list(missing)))
 
     def __call__(
-        self, inputs: Sequence[Any], values: Values, slab: Tensor | None = None
+        self,
+        inputs: Sequence[Any],
+        values: Values,
+        slab: Tensor | None = None,
+        addresses: list[int] | None = None,
     ) -> tuple[list[Tensor], Tensor | None]:
         """The outputs that are tensors of their own, and the slab that holds the others."""
-        registers = [slab, None, *inputs, *self._spare]
+        registers = [slab, None, addresses or addresses_of(inputs), *inputs, *self._spare]
         if self.packed_outputs:
             size = self._slab_bytes(values)
             registers[SLAB_OUT] = process_memory().tensor((size,), (1,), torch.uint8, size)
         for action in self._actions:
             action(registers, values)
         return [read(registers, values) for read in self._outputs], registers[SLAB_OUT]
+
+    def arena_bytes(self) -> int:
+        """At the sizes of the example call."""
+        segments = (action for action in self._actions if isinstance(action, Segment))
+        return max((segment.example_plan().arena_bytes for segment in segments), default=0)
 
 
 def _runs(steps: Sequence[Kernel | Extern]) -> list[list[Any]]:

@@ -49,7 +49,7 @@ class Plan:
     _tables: tuple[array[int], ...]
 
 
-def _address(function: object) -> int:
+def address_of(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
@@ -58,7 +58,7 @@ def _openmp() -> tuple[int, int]:
     """PyTorch's OpenMP entry points, or null where it has none and kernels run on one thread."""
     torch_library = ctypes.CDLL(TORCH_LIBRARY)
     names = "GOMP_parallel", "omp_get_thread_num"
-    parallel, number = (_address(getattr(torch_library, name, None)) for name in names)
+    parallel, number = (address_of(getattr(torch_library, name, None)) for name in names)
     return parallel, number
 
 
@@ -78,7 +78,7 @@ class Planner:
         ]
         self._functions = code.functions
         self._addresses = {
-            n: _address(code.library[code.functions[n].name]) for k in kernels for n in k.nests
+            n: address_of(code.library[code.functions[n].name]) for k in kernels for n in k.nests
         }
         self._lifetimes = Lifetimes(
             [[b for b in k.buffers if b not in outside and b not in k.scratch] for k in kernels]

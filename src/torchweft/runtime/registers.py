@@ -21,7 +21,7 @@ from torchweft.lowering.values import TORCH_TYPES
 from torchweft.runtime.memory import process_memory
 from torchweft.schedule.memory import aligned
 
-SLAB_IN, SLAB_OUT = 0, 1
+SLAB_IN, SLAB_OUT, INPUT_ADDRESSES, FIRST_INPUT = range(4)
 Registers = list[Any]
 SizeOf = Callable[[Size], int]
 _REMEMBERED_SIZES = 256
@@ -42,6 +42,13 @@ def by_sizes(sizes: Iterable[Size], work: Callable[[SizeOf], Any]) -> Callable[[
     return lambda values: at(key(values))
 
 
+def addresses_of(inputs: Sequence[Any]) -> list[int]:
+    try:
+        return [*map(Tensor.data_ptr, inputs)]
+    except TypeError:  # An object that only calls take.
+        return [x.data_ptr() if isinstance(x, Tensor) else 0 for x in inputs]
+
+
 def slab_offsets(buffers: Sequence[Buffer], size: SizeOf) -> list[int]:
     """Where each buffer starts, and at the end, how large the slab is."""
     return list(itertools.accumulate((aligned(size(b.bytes)) for b in buffers), initial=0))
@@ -50,14 +57,17 @@ def slab_offsets(buffers: Sequence[Buffer], size: SizeOf) -> list[int]:
 class RegisterFile:
     """`tensors` gives each buffer the view that its register holds; the first for it counts."""
 
-    def __init__(self, slabs: Sequence[Sequence[Buffer]], tensors: Iterable[View]) -> None:
+    def __init__(
+        self, slabs: Sequence[Sequence[Buffer]], inputs: Sequence[View], tensors: Iterable[View]
+    ) -> None:
         self.slabs = slabs
         self.slab_of = {buffer: n for n, slab in enumerate(slabs) for buffer in slab}
         self.views: dict[Buffer, View] = {}
-        for view in tensors:
+        self.inputs = [view.buffer for view in inputs if view.buffer not in self.slab_of]
+        for view in (*inputs, *tensors):
             if view.buffer not in self.slab_of and view.buffer.host_source is None:
                 self.views.setdefault(view.buffer, view)
-        self.numbers = {buffer: n for n, buffer in enumerate(self.views, start=len(slabs))}
+        self.numbers = {buffer: n for n, buffer in enumerate(self.views, start=FIRST_INPUT)}
 
     def allocator(self, buffers: Sequence[Buffer]) -> Callable[[Registers, Values], None]:
         views = {self.numbers[buffer]: self.views[buffer] for buffer in buffers}

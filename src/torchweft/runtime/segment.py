@@ -8,26 +8,36 @@ from collections.abc import Sequence
 
 from torchweft.core import private
 from torchweft.core.symbolic import Values, evaluator
+from torchweft.ir.index import hint
 from torchweft.ir.loops import Buffer, Kernel
 from torchweft.runtime.memory import process_memory
 from torchweft.runtime.plan import ARENA, SCALARS, Code, Place, Plan, Planner
-from torchweft.runtime.registers import RegisterFile, Registers, SizeOf, by_sizes, slab_offsets
+from torchweft.runtime.registers import (
+    INPUT_ADDRESSES,
+    RegisterFile,
+    Registers,
+    SizeOf,
+    by_sizes,
+    slab_offsets,
+)
 from torchweft.schedule.costs import Machine
 
 
 class Segment:
-    """The table of bases holds the arena, the slabs, the tensors, and then the host's scalars."""
+    """The table of bases holds the arena, the inputs, slabs, other tensors and the host's scalars."""
 
     def __init__(
         self, kernels: Sequence[Kernel], code: Code, file: RegisterFile, machine: Machine
     ) -> None:
         buffers = list(dict.fromkeys(buffer for kernel in kernels for buffer in kernel.buffers))
         scalars = [buffer for buffer in buffers if buffer.host_source is not None]
-        tensors = [buffer for buffer in buffers if buffer in file.numbers]
+        inputs = {buffer: (slot, 0) for slot, buffer in enumerate(file.inputs, ARENA + 1)}
+        tensors = [buffer for buffer in buffers if buffer in file.numbers and buffer not in inputs]
         slabs = sorted({file.slab_of[buffer] for buffer in buffers if buffer in file.slab_of})
         self._registers = slabs + [file.numbers[buffer] for buffer in tensors]
         self._scalars = evaluator([buffer.host_source for buffer in scalars])
-        first_scalar = ARENA + 1 + len(self._registers)
+        first_slab = ARENA + 1 + len(inputs)
+        first_scalar = first_slab + len(self._registers)
         kinds = "".join("d" if buffer.dtype.is_float else "q" for buffer in scalars)
         self._pack = struct.Struct(f"{ARENA * 8}x{first_scalar - ARENA}q{kinds}").pack
         self._functions = [code.functions[nest] for kernel in kernels for nest in kernel.nests]
@@ -38,14 +48,14 @@ class Segment:
         places: dict[Buffer, Place] = {
             b: (SCALARS, 8 * n) for n, b in enumerate(scalars, first_scalar)
         }
-        places |= {b: (slot, 0) for slot, b in enumerate(tensors, ARENA + 1 + len(slabs))}
+        places |= inputs | {b: (slot, 0) for slot, b in enumerate(tensors, first_slab + len(slabs))}
         packed = [buffer for n in slabs for buffer in file.slabs[n]]
         planner = Planner(kernels, code, {*places, *packed}, machine)
 
         def plan(size: SizeOf) -> Plan:
             in_slabs = {
                 buffer: (slot, offset)
-                for slot, n in enumerate(slabs, ARENA + 1)
+                for slot, n in enumerate(slabs, first_slab)
                 for buffer, offset in zip(
                     file.slabs[n], slab_offsets(file.slabs[n], size), strict=False
                 )
@@ -58,13 +68,13 @@ class Segment:
         )
         sizes += (n for f in self._functions for n in (*f.sizes, *(at for _, at in f.pointers)))
         self._plan = by_sizes(sizes, plan)
+        self.example_plan = lambda: plan(hint)
 
     def __call__(self, registers: Registers, values: Values) -> None:
         plan = self._plan(values)
         arena = self._arena(plan.arena_bytes)
-        # An empty tensor has no address, but a kernel may read one element before it reports a fault.
-        addresses = [registers[n].data_ptr() or arena for n in self._registers]
-        bases = self._pack(arena, *addresses, *self._scalars(values))
+        others = [registers[n].data_ptr() for n in self._registers]
+        bases = self._pack(arena, *registers[INPUT_ADDRESSES], *others, *self._scalars(values))
         if private.is_profiling():
             has_faulted = any(self._profiled(plan, bases, n) for n in range(len(self._names)))
         else:

@@ -21,7 +21,13 @@ def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -
     width = left.dtype.bytes
     left_is_transposed = step_of(left.indices[0], 1) < step_of(left.indices[0], 3)
     is_deep = depth >= max(256 * machine.threads, 4 * min(rows, columns))
-    if left_is_transposed and is_deep and rows * columns * width <= machine.l2_bytes // 2:
+    is_small = rows * columns * width <= machine.l2_bytes // 2
+    # Cut by depth it can follow the rows of its operands, which then need never be stored whole.
+    is_smaller = (
+        2 * machine.threads * min(rows, columns) <= depth
+        and rows * columns * width <= 16 * machine.l2_bytes
+    )
+    if left_is_transposed and is_deep and (is_small or is_smaller):
         return Blocking.DEPTH
     right_bytes = depth * columns * width
     if right_bytes <= machine.l1_bytes and step_of(right.indices[0], 2) == 1:
@@ -31,4 +37,4 @@ def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -
     is_tall = rows >= 8 * max(columns, depth)
     if (left_is_transposed and not is_tall) or rows < 16 or right_bytes > affordable:
         return Blocking.BLOCKS
-    return Blocking.PACKED_ROWS
+    return Blocking.ROWS if machine.saves_memory else Blocking.PACKED_ROWS

@@ -21,6 +21,8 @@ class Machine:
     lanes: int
     l1_bytes: int
     l2_bytes: int
+    saves_memory: bool
+    """Whether to give up a little speed for a smaller arena."""
 
     launch_cycles = 6_000
     """To start the threads on a kernel and wait for them."""

@@ -177,6 +177,19 @@ class _Fuser:
             growth += (is_first - is_last) * ix.hint(buffer.bytes)
         return growth
 
+    def _is_better_late(self, group: _Group) -> bool:
+        """Whether it makes more than it needs, so that less is alive while it waits."""
+        made = (
+            buffer
+            for buffer, use in group.uses.items()
+            if use.writes and self._last_users[buffer] not in group.nests
+        )
+        read = (buffer for buffer, use in group.uses.items() if not use.writes)
+        made_bytes, read_bytes = (
+            sum(ix.hint(b.bytes) for b in side if b not in self._inputs) for side in (made, read)
+        )
+        return made_bytes >= read_bytes
+
     def _try_to_join(self, first: _Group, second: _Group) -> None:
         """Moves `second` up to `first`, or else `first` down, whichever keeps less memory alive."""
         start, is_near = first.place, second.place - first.place <= _NEAR
@@ -185,7 +198,7 @@ class _Fuser:
         may_sink = moved is None and all(
             user.current is first or user.current.place >= second.place for user in first.needed_by
         )
-        if (moved is None and not (may_sink and self._growth(first) >= 0)) or not self._join(
+        if (moved is None and not (may_sink and self._is_better_late(first))) or not self._join(
             first, second
         ):
             return
@@ -258,8 +271,12 @@ class _Fuser:
         if self._is_small(first, second):
             return True
         machine, sizes = self._machine, [ix.hint(group.rows) for group in (first, second)]
-        if rows < min(sizes) and widest > rows * machine.l2_bytes // 2:
-            return False
+        for group, finer in zip((first, second), sizes, strict=True):
+            written = (
+                ix.hint(b.bytes) for b, use in group.uses.items() if use.writes and use.grain != 1
+            )
+            if rows < finer and max(widest, *written, 0) > rows * machine.l2_bytes // 2:
+                return False  # What its own tiles held in cache would no longer fit.
         is_tiled = any(use.grain != 1 for use in shared.values())
         kept = sum(ix.hint(b.bytes) for b, use in shared.items() if use.grain != 1)
         saving = kept * machine.cycles_per_byte / machine.threads

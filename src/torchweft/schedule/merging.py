@@ -33,7 +33,8 @@ def _without_dead_stores(nests: tuple[Nest, ...], needed: set[Buffer]) -> tuple[
     kept = []
     for nest in reversed(nests):
         if stores := tuple(store for store in nest.stores if store.target.buffer in needed):
-            kept.append(nest if stores == nest.stores else replace(nest, stores=stores))
+            is_whole = stores == nest.stores or type(nest) is not Nest
+            kept.append(nest if is_whole else replace(nest, stores=stores))
             needed.update(load.buffer for load in kept[-1].loads)
     return tuple(reversed(kept))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchweft.capture.step.guards import is_same
+from torchweft.capture.step.guards import has_the_same_members, is_same
 from torchweft.capture.step.state import ATOMS, MISSING, Members, Slot, State
 from torchweft.core.symbolic import SYMBOLIC_TYPES
 
@@ -33,10 +33,7 @@ def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
     """`stand_ins` are what some slots held during the trace in place of their values."""
     changes, resized = Changes(), set()
     for members in state.containers:
-        now, is_keyed = list(members.container), isinstance(members.container, dict | set)
-        if len(now) != len(members.before) or (
-            is_keyed and not all(map(is_same, now, members.before))
-        ):
+        if not has_the_same_members(members):
             changes.others.append(members.path)
             resized.add(id(members.container))
             _restore_members(members, state.slots)

@@ -36,7 +36,7 @@ class _Program:
         self.compilation, self.inputs = compilation, Inputs(trace, leaves)
         sizes = Sizes(trace.scalars.shape_env)
         graph = rematerialise(trace.graph, sizes, options.memory_budget)
-        self._run = compile_graph(graph, sizes, Handover(), compilation.forward)
+        self._run = compile_graph(graph, sizes, Handover(), options, compilation.forward)
         self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))
         self._written, self._draws, self._late_items = trace.written, trace.draws, trace.late_items
         self._parts, self._outputs, self._structure = (
@@ -46,11 +46,11 @@ class _Program:
         )
         self._assigned, self._differentiated = trace.assigned, trace.differentiated
 
-    def __call__(self, inputs: list[torch.Tensor], values: Values) -> Any:
+    def __call__(self, inputs: list[torch.Tensor], addresses: list[int], values: Values) -> Any:
         if self._draws:
             values[SEED.name] = draw_seed()
-        outputs = self._run(inputs, values)[0]
-        private.increment_versions([inputs[n] for n in self._written])
+        outputs = self._run(inputs, values, addresses=addresses)[0]
+        private.increment_versions(map(inputs.__getitem__, self._written))
         for name, position in self._late_items.items():
             values[name] = outputs[position].item()
         results = [take(inputs, outputs, values) for take in self._parts]
@@ -77,14 +77,13 @@ class CompiledStep:
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        structure = trees.flatten((args, kwargs), leaves)
+        structure, leaves = trees.flatten_call(args, kwargs)
         with self._lock:
             found = self._find(structure, leaves) or self._compile(structure, leaves)
             if found:
-                program, inputs, values = found
-                if not program.overlaps(inputs, values):
-                    return program(inputs, values)
+                program, inputs, addresses, values = found
+                if not program.overlaps(addresses, values):
+                    return program(inputs, addresses, values)
                 self._list(program.compilation, _OVERLAP)
             result = self._step(*args, **kwargs)
             self._is_warm = True

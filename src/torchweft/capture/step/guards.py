@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from torchweft.capture.step.state import ATOMS, Members, Slot, State
+from torchweft.runtime.identity import IdentityChecks
 
 
 class SlotReader:
@@ -50,47 +50,47 @@ class Guards:
     """Holds every slot but the `free` ones to its value, and every container to its members."""
 
     def __init__(self, state: State, free: Collection[Slot]) -> None:
-        self._read = SlotReader([slot for slot in state.slots if slot not in free])
-        self._expected = [slot.value for slot in self._read.slots]
+        self._slots = [slot for slot in state.slots if slot not in free]
         self._members = state.containers + state.namespaces
-        self._sized = [members.container for members in self._members]
-        self._lengths = [len(members.before) for members in self._members]
-        self._keyed = [
-            m for m in state.containers if isinstance(m.container, dict | set) and m.before
-        ]
-        self._keyed_containers = [members.container for members in self._keyed]
-        self._keys = [key for members in self._keyed for key in members.before]
         self._names, self._arrays = state.names, state.arrays
+        self._checks = self._as_things_stand()
 
     def hold(self) -> bool:
-        is_untouched = (
-            list(map(len, self._sized)) == self._lengths
-            and all(map(operator.is_, itertools.chain(*self._keyed_containers), self._keys))
-            and all(map(operator.is_, self._read(), self._expected))
-            and not self._arrays
-        )
-        return is_untouched or not self.changes()
+        """A value may be replaced by an equal one, and a namespace gain a name that no code uses."""
+        if not self._checks.hold():
+            if self.changes():
+                return False
+            self._checks = self._as_things_stand()
+        return not self._arrays or not self._changed_arrays()
+
+    def _as_things_stand(self) -> IdentityChecks:
+        checks = IdentityChecks()
+        for members in self._members:
+            container = members.container
+            if members.owner is None and container and isinstance(container, dict | set):
+                checks.members(container, list(container))
+            else:
+                checks.size(container, len(container))
+        for slot in self._slots:
+            checks.value(slot.holder, slot.key, slot.is_attribute, slot.read())
+        return checks
+
+    def _changed_arrays(self) -> list[str]:
+        return [path for array, path, content in self._arrays if array.tobytes() != content]
 
     def changes(self) -> list[Slot | str]:
-        """The slots that changed, and the paths of the containers. What does not matter is adopted."""
+        """The slots that changed, and the paths of the containers."""
         found: list[Slot | str] = []
-        for n, members in enumerate(self._members):
-            if members.owner is None:
-                found += [members.path] if not _has_the_same_members(members) else []
-            elif len(members.container) != self._lengths[n]:
-                named = [members.path + name for name in members.added() if name in self._names]
-                self._lengths[n] = self._lengths[n] if named else len(members.container)
-                found += named
-        for n, slot in enumerate(self._read.slots):
-            value = slot.read()
-            if is_same(self._expected[n], value):
-                self._expected[n] = value
-            else:
-                found.append(slot)
-        return found + [path for array, path, content in self._arrays if array.tobytes() != content]
+        for members in self._members:
+            if members.owner is not None:
+                found += (members.path + name for name in members.added() if name in self._names)
+            elif not has_the_same_members(members):
+                found.append(members.path)
+        found += (slot for slot in self._slots if not is_same(slot.value, slot.read()))
+        return found + self._changed_arrays()
 
 
-def _has_the_same_members(members: Members) -> bool:
+def has_the_same_members(members: Members) -> bool:
     if len(members.container) != len(members.before):
         return False
     is_keyed = isinstance(members.container, dict | set)

@@ -11,7 +11,7 @@ import sympy
 from torch import Tensor
 
 from torchweft.capture.step.guards import Guards, SlotReader, is_same
-from torchweft.capture.step.scalars import is_number
+from torchweft.capture.step.scalars import C_TYPES, is_number
 from torchweft.capture.step.state import Slot
 from torchweft.capture.step.trace import StepTrace, Varying
 from torchweft.core import graph as aten_graph
@@ -80,7 +80,12 @@ class Inputs:
 
         placeholders = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
         self._items = [
-            (name, [placeholders[node] for node in nodes]) for name, nodes in trace.scalars.items
+            (
+                name,
+                C_TYPES[nodes[0].meta["type"].dtype].from_address,
+                [placeholders[node] for node in nodes],
+            )
+            for name, nodes in trace.scalars.items
         ]
         self._derived = [
             (name, evaluator(expr), convert) for name, expr, convert in trace.scalars.derived
@@ -88,8 +93,8 @@ class Inputs:
         self._expected = evaluator([numbers for _, numbers in self._symbolic_leaves])
         self._conditions = trace.scalars.conditions()
 
-    def __call__(self, leaves: Sequence[Any]) -> tuple[list[Tensor], Values] | None:
-        """The inputs of the graph and the values of its symbols, or None if something has changed."""
+    def __call__(self, leaves: Sequence[Any]) -> tuple[list[Tensor], list[int], Values] | None:
+        """The graph's inputs, their addresses and the symbols' values; None after a change."""
         for n, constant in self._constant_leaves:
             if not is_same(constant, leaves[n]):
                 return None
@@ -98,17 +103,18 @@ class Inputs:
         tensors = self._tensors(leaves)
         if not self._tensor_guards.check(*tensors) or (known := self._slot_values()) is None:
             return None
-        inputs, values = [tensors[n] for n in self._graph_inputs], dict(known)
+        inputs, values = [*map(tensors.__getitem__, self._graph_inputs)], dict(known)
+        addresses = [*map(Tensor.data_ptr, inputs)]
         if self._symbolic_leaves and not self._bind_arguments(leaves, values):
             return None
-        for name, places in self._items:
-            found = {inputs[n].item() for n in places}
+        for name, read, places in self._items:
+            found = {read(addresses[n]).value for n in places}
             values[name] = found.pop()
             if found:
                 return None
         for name, evaluate, convert in self._derived:
             values[name] = convert(evaluate(values)).value
-        return (inputs, values) if self._conditions(values) else None
+        return (inputs, addresses, values) if self._conditions(values) else None
 
     def _tensors(self, leaves: Sequence[Any]) -> list[Any]:
         return [*map(leaves.__getitem__, self._tensor_leaves), *self._fixed, *self._fetch()]

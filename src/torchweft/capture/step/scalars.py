@@ -19,7 +19,8 @@ from torchweft.core.symbolic import Values, all_of, frozen
 
 aten = torch.ops.aten
 _ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
-_TYPE_CODES = {
+C_TYPES: dict[torch.dtype, Any] = {
+    torch.bool: ctypes.c_bool,
     torch.float32: ctypes.c_float,
     torch.float64: ctypes.c_double,
     torch.int64: ctypes.c_int64,
@@ -68,7 +69,7 @@ class Scalars:
             return node
         kind = node.meta["type"]
         if (
-            kind.dtype not in (*_TYPE_CODES, torch.bool)
+            kind.dtype not in C_TYPES
             or kind.device.type != "cpu"
             or any(n != 1 for n in kind.shape)
         ):
@@ -99,7 +100,7 @@ class Scalars:
         return symbol != 0 if isinstance(value, bool) else symbol
 
     def _round(self, number: Any, dtype: torch.dtype) -> Any:
-        convert = _TYPE_CODES[dtype]
+        convert = C_TYPES[dtype]
         if not isinstance(frozen(number), sympy.Basic):
             return convert(frozen(number)).value
         if not number.node.has_hint():

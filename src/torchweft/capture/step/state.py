@@ -26,6 +26,8 @@ from torchweft.core.errors import Untraceable
 MOST_SLOTS = 1_000_000
 MISSING = object()
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+# Attributes of every module that only `state_dict` and `load_state_dict` read.
+_FOR_CHECKPOINTS = ("state_dict_hooks", "dict_pre_hooks", "dict_post_hooks", "persistent_buffers_set")
 _TENSOR_ATTRIBUTES = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -249,7 +251,7 @@ class State:
                 "forward",
                 "backward",
             )
-            if whole or is_special or name in self.names:
+            if (whole and not name.endswith(_FOR_CHECKPOINTS)) or is_special or name in self.names:
                 watch(name)
             else:
                 self._unnamed[name].append(watch)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import UserDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from torch import Tensor
 
 Structure = tuple[type, tuple[Any, ...], tuple[Any, ...]] | None
 """The type, the keys and the structure of each child. A leaf has None."""
@@ -28,6 +31,19 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
         leaves.append(value)
         return None
     return type(value), found[0], tuple(flatten(child, leaves) for child in found[1])
+
+
+@functools.cache
+def _positional(count: int) -> Structure:
+    return flatten(((None,) * count, {}), [])
+
+
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Structure, Sequence[Any]]:
+    """`flatten((args, kwargs))`, at once for the usual call with tensors alone."""
+    if not kwargs and set(map(type, args)) == {Tensor}:
+        return _positional(len(args)), args
+    leaves: list[Any] = []
+    return flatten((args, kwargs), leaves), leaves
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -55,6 +55,8 @@ static void run_tile(const Launch *launch, int64_t thread, int64_t task, Tile ti
         for (int64_t i = 0; i < step->argument_count; i++) {
             const Argument *a = &plan->arguments[step->first_argument + i];
             int64_t base = a->slot == SCALARS ? (int64_t)launch->bases : launch->bases[a->slot];
+            // An empty tensor has no address, but one element may be read before a fault is seen.
+            if (!base && a->slot != NOTHING) base = launch->bases[ARENA];
             args[i] = base + a->offset + thread * a->per_thread + task * a->per_task -
                       begin * a->per_row - tile.column_begin * a->per_column;
         }

@@ -1,0 +1,49 @@
+"""What a call of a compiled step costs outside its kernels, and whether many calls grow the process.
+
+python step_overhead.py [STEPS]
+"""
+
+import re
+import statistics
+import sys
+import time
+from pathlib import Path
+
+from race import build, make_step
+
+from torchweft.runtime.segment import Segment
+
+
+def resident_mib():
+    return int(re.findall(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def median_us(step, batches, calls=5000):
+    seconds = []
+    for call in range(calls):
+        started = time.perf_counter()
+        step(*batches[call % len(batches)])
+        seconds.append(time.perf_counter() - started)
+    return 1e6 * statistics.median(seconds)
+
+
+def main(steps="100000"):
+    workload, batches = build("workloads", "mlp")
+    step = make_step("weft-step", workload)
+    print(f"whole step: {median_us(step, batches):.1f} us")
+
+    before = resident_mib()
+    for call in range(int(steps)):
+        step(*batches[call % len(batches)])
+    print(f"resident: {before:.1f} MiB before {steps} steps, {resident_mib():.1f} MiB after")
+
+    # The same call, with a range of no kernels handed to the native code.
+    ((program,),) = step._programs.values()
+    for action in program._run._actions:
+        if isinstance(action, Segment):
+            action._names = []
+    print(f"guards and call: {median_us(step, batches):.1f} us")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
