@@ -1,4 +1,4 @@
-"""What a call of a compiled step costs outside its kernels, and whether many calls grow the process.
+"""What a call of a compiled step costs outside its kernels, and whether calls grow the process.
 
 python step_overhead.py [STEPS]
 """

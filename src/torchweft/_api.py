@@ -50,8 +50,8 @@ def _compilations(compiled: Any) -> list[Compilation]:
     backend = getattr(compiled, _RECORDS, None)
     if backend is None:
         raise TypeError(
-            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step. For what "
-            "torch.compile compiled, call explain() with no argument."
+            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step. "
+            "For what torch.compile compiled, call explain() with no argument."
         )
     return backend.compilations
 

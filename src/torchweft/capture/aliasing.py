@@ -47,7 +47,7 @@ class Storage:
         return self.source is not None and self.root is not self.source
 
     def place_of(self, tensor: Tensor) -> tuple[Any, Any]:
-        """The strides and the offset from the root of a view that reads elements as the root does."""
+        """The strides of a view of the root's element type, and its offset from the root."""
         if geometry(tensor)[-3:] != self.geometry[-3:]:
             raise Untraceable("a tensor is written or returned through a view of another type")
         offset = tensor.storage_offset() - self.offset

@@ -102,11 +102,12 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
         if not isinstance(real, Tensor):
             arguments.append(Argument(example))
             continue
-        if type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(
-            real, private.FakeTensor
-        ):
-            if not private.is_traceable_wrapper_subclass(real):
-                raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
+        is_plain = type(real).__torch_dispatch__ in (
+            Tensor.__torch_dispatch__,
+            private.FakeTensor.__torch_dispatch__,
+        )
+        if not is_plain and not private.is_traceable_wrapper_subclass(real):
+            raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
         numbers = [_float_of(user) for user in node.users]
         number = next((n for n in numbers if n is not None), None)
         arguments.append(Argument(example, real.requires_grad, real.is_leaf, number))

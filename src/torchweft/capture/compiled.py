@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
 
 from torchweft.capture import subclasses
-from torchweft.capture.joint import Argument, Function, Joint, trace_joint
+from torchweft.capture.backward import Backward
+from torchweft.capture.derivative import Replayable, Signature
+from torchweft.capture.joint import Argument, Function, trace_joint
 from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
@@ -24,8 +25,7 @@ from torchweft.core import private
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, GraphRecord
-from torchweft.core.symbolic import SEED, Values, evaluator
-from torchweft.lowering.calls import with_strides
+from torchweft.core.symbolic import SEED, Values
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.absent import without_absent_tangents
 from torchweft.passes.attention import fuse_attention
@@ -54,11 +54,8 @@ class CompiledFunction:
         compilation: Compilation,
         record: GraphRecord,
     ) -> None:
-        self._function, self._options, self._compilation = function, options, compilation
-        self._autocast = (
-            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        )
-        self._starts_with_grad = torch.is_grad_enabled()
+        self._options, self._compilation = options, compilation
+        self._replayable = Replayable.here(function)
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
             self.joint = joint = trace_joint(function, arguments, Tracer(fake_mode, options))
         self._sizes = Sizes(fake_mode.shape_env)
@@ -76,7 +73,7 @@ class CompiledFunction:
             *range(len(arguments))
         ]
         self._lock = threading.RLock()
-        self._backwards: dict[int, _Backward] = {}
+        self._backwards: dict[int, Backward] = {}
         self._derivative = functools.lru_cache(_REMEMBERED_DERIVATIVES)(self._compile_derivative)
 
     def __call__(self, *args: Any, seed: int | None = None) -> list[Any]:
@@ -89,7 +86,7 @@ class CompiledFunction:
             values[SEED.name] = draw_seed() if seed is None else seed
         if not joint.differentiable:
             results = self._results(flat, self._forward(inputs, values)[0], values)
-        elif self._starts_with_grad:
+        elif self._replayable.is_grad_enabled:
             results = self._apply(args, values)
         else:
             with torch.enable_grad():
@@ -133,7 +130,7 @@ class CompiledFunction:
             args = list(args)
             for write in self.joint.written_outside:
                 args[write.position] = aten_graph.exact_copy(args[write.position])
-        return _Node.apply(self, values, *args)  # type: ignore[no-untyped-call]
+        return _Node.apply(self, values, *args)
 
     def forward(self, ctx: Any, values: Values, args: Sequence[Any]) -> tuple[Tensor, ...]:
         joint, parts = self.joint, self._parts
@@ -190,7 +187,7 @@ class CompiledFunction:
         self._compilation.backwards.append(GraphRecord())
         return self._compilation.backwards[-1]
 
-    def _backward_for(self, present: int) -> _Backward:
+    def _backward_for(self, present: int) -> Backward:
         with self._lock:
             if present not in self._backwards:
                 first = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
@@ -206,7 +203,7 @@ class CompiledFunction:
                     options=self._options,
                     record=self._new_record(),
                 )
-                self._backwards[present] = _Backward(graph, self.joint, compile)
+                self._backwards[present] = Backward(graph, self.joint, compile)
             return self._backwards[present]
 
     def _differentiate(
@@ -219,33 +216,13 @@ class CompiledFunction:
             )
         args = [*ctx.originals, *tangents]
         with self._lock, private.disable_dispatch_modes():
-            derivative = self._derivative(places, _Signature(args), torch.is_grad_enabled())
+            derivative = self._derivative(places, Signature(args), torch.is_grad_enabled())
         return derivative(*args, seed=ctx.values.get(SEED.name))
 
     def _compile_derivative(
-        self, places: tuple[int, ...], signature: _Signature, creates_graph: bool
+        self, places: tuple[int, ...], signature: Signature, creates_graph: bool
     ) -> CompiledFunction:
-        joint, count = self.joint, len(signature.arguments) - len(places) - self.joint.remembered
-        written = {*joint.written_inside, *(write.position for write in joint.written_outside)}
-
-        def derivative(tracer: Tracer, args: Sequence[Any]) -> Sequence[Any]:
-            remembered, tangents = args[count : -len(places)], args[-len(places) :]
-            with torch.enable_grad():
-                inputs = [x.clone() if n in written else x for n, x in enumerate(args[:count])]
-            with (
-                torch.set_grad_enabled(self._starts_with_grad),
-                torch.autocast("cpu", self._autocast, enabled=self._autocast is not None),
-                tracer.recorder.replaying(remembered),
-            ):
-                outputs = self._function(tracer, inputs)
-            results = [
-                joint.results[joint.differentiable[k]].among(inputs, outputs) for k in places
-            ]
-            sources = [args[n] for n in joint.differentiated]
-            return torch.autograd.grad(
-                results, sources, tangents, create_graph=creates_graph, allow_unused=True
-            )
-
+        derivative = self._replayable.derivative(self.joint, places, creates_graph)
         fake_mode = private.FakeTensorMode(shape_env=private.ShapeEnv())
         try:
             return CompiledFunction(
@@ -265,71 +242,6 @@ class CompiledFunction:
 
 def _versions(values: Sequence[Any]) -> list[int]:
     return [x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in values]
-
-
-class _Signature:
-    """Arguments, which compare by what a trace of them would depend on."""
-
-    def __init__(self, args: Sequence[Any]) -> None:
-        self.arguments = list(args)
-        self._key = [self._describe(arg) for arg in args]
-
-    @staticmethod
-    def _describe(arg: Any) -> Any:
-        if not isinstance(arg, Tensor):
-            return arg
-        kinds = [aten_graph.TensorType.of(part) for part in subclasses.parts(arg)]
-        return subclasses.Structure.of(arg), kinds, arg.requires_grad
-
-    def __hash__(self) -> int:
-        return len(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Signature) and self._key == other._key
-
-    def release(self, fake_mode: Any) -> list[Argument]:
-        """The arguments to trace with. A cache that holds the signature then holds no tensor."""
-        args, self.arguments = self.arguments, []
-        return [
-            Argument(
-                private.maybe_to_fake_obj(fake_mode, x) if isinstance(x, torch.ScriptObject) else x,
-                getattr(x, "requires_grad", False),
-            )
-            for x in args
-        ]
-
-
-class _Backward:
-    """The backward for one set of tangents."""
-
-    def __init__(self, graph: Graph, joint: Joint, compile: Callable[[Graph], Any]) -> None:
-        gradients = aten_graph.outputs(graph)
-        self._is_present = [gradient is not None for gradient in gradients]
-        graph.output_node().args = ([gradient for gradient in gradients if gradient is not None],)
-        tangents = [node for node in aten_graph.placeholders(graph) if "backward" in node.meta]
-        self._strides = evaluator([node.meta["type"].strides for node in tangents])
-        self._joint, self._run = joint, compile(graph)
-
-    def __call__(
-        self, saved: list[Tensor], tangents: Sequence[Tensor], values: Values, slab: Tensor | None
-    ) -> list[Tensor | None]:
-        joint = self._joint
-        if joint.has_subclasses:
-            tangents = [part for tangent in tangents for part in subclasses.parts(tangent)]
-        outputs = iter(
-            self._run(
-                [*saved, *map(with_strides, tangents, self._strides(values))], dict(values), slab
-            )[0]
-        )
-        plain = iter([next(outputs) if is_present else None for is_present in self._is_present])
-        if not joint.has_subclasses:
-            return [assemble and next(plain) for assemble in joint.gradient_assemblers]
-        gradients = []
-        for assemble in joint.gradient_assemblers:
-            parts = [next(plain) for _ in range(assemble.count if assemble else 0)]
-            is_whole = assemble and all(part is not None for part in parts)
-            gradients.append(assemble(iter(parts), values) if assemble and is_whole else None)
-        return gradients
 
 
 class _Node(torch.autograd.Function):

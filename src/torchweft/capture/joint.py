@@ -114,10 +114,10 @@ def _binders(flat: Sequence[Any], arguments: Sequence[Argument]) -> dict[str, Bi
     numbers = [a.number for a in arguments for _ in subclasses.parts(a.example)]
     for n, value in enumerate(flat):
         if isinstance(value, Tensor):
-            found += [(s, lambda f, n=n, d=d: f[n].stride(d)) for d, s in enumerate(value.stride())]  # type: ignore[misc]
-            found += [(s, lambda f, n=n, d=d: f[n].size(d)) for d, s in enumerate(value.shape)]  # type: ignore[misc]
+            found += [(s, lambda f, n=n, d=d: f[n].stride(d)) for d, s in enumerate(value.stride())]
+            found += [(s, lambda f, n=n, d=d: f[n].size(d)) for d, s in enumerate(value.shape)]
             found.append((numbers[n], lambda f, n=n: f[n].item()))  # type: ignore[misc]
-    found += [(x, lambda f, n=n: f[n]) for n, x in enumerate(flat) if isinstance(x, SYMBOLIC_TYPES)]  # type: ignore[misc]
+    found += [(x, lambda f, n=n: f[n]) for n, x in enumerate(flat) if isinstance(x, SYMBOLIC_TYPES)]
     return {frozen(s).name: bind for s, bind in found if isinstance(frozen(s), sympy.Symbol)}
 
 
@@ -141,7 +141,7 @@ def _trace_backward(
     tracer: Tracer, outputs: Sequence[Tensor], edges: Sequence[Any]
 ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
     """The tangents and the gradients."""
-    tracer.recorder.start_new_chain_of_effects()
+    tracer.recorder.effects.start_new_chain()
     tangents = []
     for n, output in enumerate(outputs):
         tracer.reach = {None: 1 << n}
@@ -211,7 +211,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     if differentiable:
         remembered = [
             recorder.emit(torch.ops.aten.clone.default, [x], x.meta["type"])
-            for x in recorder.effect_results
+            for x in recorder.effects.results
         ]
         roots = [storage and storage.root for storage in flat_storages]
         edges = [before[n].edge for n in differentiated]

@@ -6,20 +6,20 @@ is recorded as what it does to its inner tensors.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from torchweft.capture import schemas
 from torchweft.capture.aliasing import Storages, geometry
+from torchweft.capture.effects import Effects, tensor_nodes
 from torchweft.capture.layouts import as_in_eager
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
@@ -59,24 +59,20 @@ def _type_of(result: Any) -> Any:
 
 
 class Recorder(private.TorchDispatchMode):
-    """`tags()` gives the metadata of each new node."""
+    """`tracer.tags()` gives the metadata of each new node."""
 
     supports_higher_order_operators = True
 
-    def __init__(
-        self, fake_mode: Any, options: Options, tags: Callable[[], dict[str, Any]]
-    ) -> None:
+    def __init__(self, fake_mode: Any, options: Options, tracer: Any) -> None:
         super().__init__()
-        self.fake_mode, self.options, self.tags = fake_mode, options, tags
+        self.fake_mode, self.options, self.tags = fake_mode, options, tracer.tags
         self.graph = Graph()
         self.storages = Storages(self.emit)
         self.lifted: dict[int, tuple[Tensor, Tensor]] = {}
         """The real tensors that the program reached by itself, each with its fake, by `id`."""
-        self.effect_results: list[Node] = []
+        self.effects = Effects(self.emit, self.copy_of)
         self.draws = 0
         self._objects: dict[int, Node] = {}
-        self._token: Node | None = None
-        self._replays: list[Iterator[Tensor]] = []
         self._inputs = itertools.count()
 
     def add_input(self, fake: Any, name: str = "input") -> Node:
@@ -97,15 +93,9 @@ class Recorder(private.TorchDispatchMode):
         node.meta = self.tags() | {"type": kind}
         return node
 
-    def start_new_chain_of_effects(self) -> None:
-        self._token = None
-
-    @contextlib.contextmanager
-    def replaying(self, results: Sequence[Tensor]) -> Iterator[None]:
-        """Inside, effects do not run again: they give the `results` that they gave before."""
-        self._replays.append(iter(results))
-        yield
-        self._replays.pop()
+    def copy_of(self, tensor: Tensor, like: Tensor | None = None) -> Node:
+        kind = TensorType.of(tensor if like is None else like)
+        return self.emit(aten.clone.default, [self.storages.read(tensor)], kind)
 
     def fake_of(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
@@ -187,14 +177,11 @@ class Recorder(private.TorchDispatchMode):
             if wanted.dtype != made.dtype or wanted.shape != made.shape:
                 raise TypeError(f"the lowering of {op} gives {TensorType.of(made)}, not {kind}")
             if not self.storages.find(wanted):
-                self.storages.define(
-                    wanted, self.emit(aten.clone.default, [self.storages.read(made)], kind)
-                )
+                self.storages.define(wanted, self.copy_of(made, like=wanted))
 
     def _literal(self, tensor: Tensor) -> Tensor:
         source, result = self.fake_of(tensor), aten.lift_fresh.default(tensor)
-        copy = self.emit(aten.clone.default, [self.storages.read(source)], TensorType.of(result))
-        self.storages.define(result, copy)
+        self.storages.define(result, self.copy_of(source, like=result))
         return result
 
     def _operands(self, values: Any) -> Any:
@@ -209,89 +196,50 @@ class Recorder(private.TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = as_in_eager(op, args, op(*args, **kwargs))
-        if op is aten.as_strided.default:
-            if (
-                self.storages.of(result).source
-                and schemas.by_name(op, args, kwargs).get("storage_offset") is not None
-            ):
-                raise Untraceable("as_strided is given an offset into the storage of an input")
-            return result
-        if isinstance(result, Tensor) and (known := self.storages.find(result)):
-            if geometry(result) in known.views and not schemas.is_effect(op, args, kwargs):
-                return result
-        if op is aten._assert_scalar.default and frozen(args[0]) is True:
+        is_effect = schemas.is_effect(op, args, kwargs)
+        if not self._needs_node(op, args, kwargs, result, is_effect):
             return result
         kind = _type_of(result)
-        if op in _FILL_ARGUMENTS or getattr(op, "overloadpacket", None) in _FILLS:
-            # These read only the type of their operand, which a backward then need not keep.
-            fill = args[_FILL_ARGUMENTS[op]] if op in _FILL_ARGUMENTS else _FILLS[op.overloadpacket]
-            node = self.emit(
-                aten.full.default,
-                (kind.shape, fill),
-                kind,
-                {"dtype": kind.dtype, "device": kind.device},
-            )
-        elif op is aten.rand.default and self._can_draw(kind):
-            node = self.emit(aten_graph.uniform, (self.draws, kind.shape), kind)
-            self.draws += 1
+        if stand_in := self._without_operands(op, args, kind):
+            nodes = [stand_in]
         else:
-            node = self._call(
-                op, *self._operands((args, kwargs)), kind, schemas.is_effect(op, args, kwargs)
-            )
-        for tensor, part in self._parts(result, node):
-            if node.meta.get("is_effect") and self.storages.find(tensor):
+            nodes = self._call(op, self._operands(args), self._operands(kwargs), kind, is_effect)
+        for tensor, node in zip(tensors_in(result), nodes, strict=True):
+            if is_effect and self.storages.find(tensor):
                 raise Untraceable(f"{op} returns an alias that its schema does not declare")
-            self.storages.define(tensor, part)
-            node.meta |= {"view": True} if aten_graph.is_view(part) else {}
+            self.storages.define(tensor, node)
+            if node.target is operator.getitem and aten_graph.is_view(node):
+                node.all_input_nodes[0].meta["view"] = True
         return result
 
-    def _can_draw(self, kind: TensorType) -> bool:
-        return (
-            not self.options.eager_random
-            and kind.dtype is torch.float32
-            and kind.device.type == "cpu"
-        )
+    def _needs_node(self, op: Any, args: Any, kwargs: Any, result: Any, is_effect: bool) -> bool:
+        if op is aten.as_strided.default:  # The next read of the result takes the view.
+            has_offset = schemas.by_name(op, args, kwargs).get("storage_offset") is not None
+            if has_offset and self.storages.of(result).source:
+                raise Untraceable("as_strided is given an offset into the storage of an input")
+            return False
+        if op is aten._assert_scalar.default:
+            return frozen(args[0]) is not True
+        storage = isinstance(result, Tensor) and not is_effect and self.storages.find(result)
+        return not (storage and geometry(result) in storage.views)
 
-    def _call(self, op: Any, args: Any, kwargs: Any, kind: Any, is_effect: bool) -> Any:
-        """The node of the result; in a replay, the tree of the nodes of its tensors."""
-        if not is_effect:
-            return self.emit(op, args, kind, kwargs)
-        if self._replays:
+    def _without_operands(self, op: Any, args: Any, kind: Any) -> Node | None:
+        """For random numbers, and for fills, whose operand a backward would otherwise keep."""
+        if op in _FILL_ARGUMENTS or getattr(op, "overloadpacket", None) in _FILLS:
+            fill = args[_FILL_ARGUMENTS[op]] if op in _FILL_ARGUMENTS else _FILLS[op.overloadpacket]
+            settings = {"dtype": kind.dtype, "device": kind.device}
+            return self.emit(aten.full.default, (kind.shape, fill), kind, settings)
+        is_ours = op is aten.rand.default and not self.options.eager_random
+        if is_ours and kind.dtype is torch.float32 and kind.device.type == "cpu":
+            self.draws += 1
+            return self.emit(aten_graph.uniform, (self.draws - 1, kind.shape), kind)
+        return None
 
-            def remembered(kind: TensorType) -> Node:
-                return self.emit(
-                    aten.clone.default, [self.storages.read(next(self._replays[-1]))], kind
-                )
-
-            return _Replayed(tree_map_only(TensorType, remembered, kind))
-        token = self._token or self.emit(aten_graph.new_token, (), None)
-        call = self.emit(aten_graph.ordered, (token, op, *args), (None, kind), kwargs)
-        self._token = self.emit(operator.getitem, (call, 0), None)
-        result = self.emit(operator.getitem, (call, 1), kind)
-        result.meta["is_effect"] = True
-        return result
-
-    def _parts(self, result: Any, node: Any) -> list[tuple[Tensor, Node]]:
-        """Each tensor in a result, with its node."""
-        if isinstance(node, _Replayed):
-            nodes = [leaf for leaf in tree_leaves(node.nodes) if isinstance(leaf, Node)]
-            return list(zip(tensors_in(result), nodes, strict=True))
-        parts = self._items(result, node)
-        if node.meta.get("is_effect"):
-            self.effect_results += (part for _, part in parts)
-        return parts
-
-    def _items(self, result: Any, node: Node) -> list[tuple[Tensor, Node]]:
-        if not isinstance(result, tuple | list):
-            return [(result, node)] if isinstance(result, Tensor) else []
-        items = [(item, n) for n, item in enumerate(result) if tensors_in(item)]
-        return [
-            part
-            for item, n in items
-            for part in self._items(
-                item, self.emit(operator.getitem, (node, n), node.meta["type"][n])
-            )
-        ]
+    def _call(self, op: Any, args: Any, kwargs: Any, kind: Any, is_effect: bool) -> list[Node]:
+        """A node for each tensor in the result."""
+        if is_effect:
+            return self.effects.call(op, args, kwargs, kind)
+        return tensor_nodes(self.emit, self.emit(op, args, kind, kwargs))
 
     def _restride(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The tensor becomes another view. The next read finds out which."""
@@ -305,7 +253,9 @@ class Recorder(private.TorchDispatchMode):
         named, names = schemas.by_name(op, args, kwargs), schemas.written_arguments(op)
         written = tensors_in([named.get(name) for name in names])
         functional = schemas.functional_variant(op)
-        is_fused = functional and (functional in LOWERINGS or self._decomposition(functional))
+        is_fused = functional is not None and bool(
+            functional in LOWERINGS or self._decomposition(functional)
+        )
         if is_fused and torch.Tag.nondeterministic_seeded in op.tags:
             is_fused = named.get("generator") is None and all(
                 element_type(TensorType.of(t)) for t in written
@@ -335,12 +285,7 @@ class Recorder(private.TorchDispatchMode):
         operands, result = self._operands(named), op(**named)
         target = aten_graph.OnCopies(op, schemas.written_arguments(op))
         kind = _type_of((result, written))
-        node = self._call(target, (), operands, kind, schemas.is_effect(op, (), named))
-        parts = self._parts((result, written), node)
-        own = [n for t, n in parts[: len(parts) - len(written)] if not any(t is w for w in written)]
-        return own + [n for _, n in parts[len(parts) - len(written) :]], result
-
-
-class _Replayed:
-    def __init__(self, nodes: Any) -> None:
-        self.nodes, self.meta = nodes, {}
+        nodes = self._call(target, (), operands, kind, schemas.is_effect(op, (), named))
+        returned = tensors_in(result)
+        own = [n for t, n in zip(returned, nodes, strict=False) if not any(t is w for w in written)]
+        return own + nodes[len(returned) :], result

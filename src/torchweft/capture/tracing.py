@@ -48,9 +48,9 @@ class Tracer:
     """Whoever runs the program keeps `line` current, and marks checkpointed regions."""
 
     def __init__(
-        self, fake_mode: Any, options: Options, recorder: type[Recorder] = Recorder
+        self, fake_mode: Any, options: Options, recorder: Callable[..., Recorder] = Recorder
     ) -> None:
-        self.recorder = recorder(fake_mode, options, self._tags)
+        self.recorder = recorder(fake_mode, options, self)
         self.line = "?"
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
@@ -60,9 +60,9 @@ class Tracer:
         self._sequence: list[int] = []
         self._lines: list[str] = []
 
-    def _tags(self) -> dict[str, Any]:
+    def tags(self) -> dict[str, Any]:
         tags: dict[str, Any] = {"line": self.line}
-        node = private.current_autograd_node()
+        node: Any = private.current_autograd_node()
         node = None if node is self._ambient_node else node
         if node is not None and self._lines:
             tags["line"] = self._lines[bisect.bisect_right(self._sequence, node._sequence_nr()) - 1]
@@ -124,7 +124,7 @@ class Tracer:
 
         with self.recorder.fake_mode, torch.inference_mode(False), torch.enable_grad():
             if requires_grad and not is_leaf:
-                return _Fresh.apply(torch.empty((), requires_grad=True), make)  # type: ignore[no-untyped-call]
+                return _Fresh.apply(torch.empty((), requires_grad=True), make)
             return make().requires_grad_(requires_grad)
 
     def finish(self, results: Sequence[Any], known: set[str]) -> Graph:

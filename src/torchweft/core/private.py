@@ -43,7 +43,7 @@ is_profiling = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 increment_versions = torch._C._increment_version
 GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
-TensorGuards = torch._C._dynamo.guards.TensorGuards  # type: ignore[attr-defined]
+TensorGuards = torch._C._dynamo.guards.TensorGuards
 TORCH_LIBRARY = torch._C.__file__
 
 
@@ -72,7 +72,6 @@ def compiling() -> Iterator[None]:
 
 
 __all__ = [
-    "LocalSource",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeScriptObject",
@@ -80,6 +79,7 @@ __all__ = [
     "FakeTensorMode",
     "GuardOnDataDependentSymNode",
     "HigherOrderOperator",
+    "LocalSource",
     "Max",
     "OpOverload",
     "OpOverloadPacket",

@@ -1,4 +1,4 @@
-"""What is legal in a pipeline and in a program. A violation is a fault in Weft, never the user's."""
+"""What is legal in a pipeline and in a program. A violation is Weft's fault, never the user's."""
 
 from __future__ import annotations
 

@@ -98,11 +98,11 @@ class Invoker:
 def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     """The tensor, or a copy, whose memory holds its plain values at these strides."""
     actual = tensor.stride()
-    if actual == strides or all(
+    is_laid_out = actual == strides or all(
         n <= 1 or s == t for n, s, t in zip(tensor.shape, actual, strides, strict=True)
-    ):
-        if not (tensor.is_neg() or tensor._is_zerotensor()):
-            return tensor if actual == strides else tensor.as_strided(tensor.shape, strides)
+    )
+    if is_laid_out and not (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor if actual == strides else tensor.as_strided(tensor.shape, strides)
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct].copy_(tensor[distinct])

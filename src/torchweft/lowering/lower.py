@@ -122,7 +122,7 @@ class _Lowering:
         if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
             raise Declined
         if node.target is aten_graph.write_back:
-            return self.pinned(node.args[1], into=args[0].stage)  # type: ignore[arg-type]
+            return self.pinned(node.all_input_nodes[-1], into=operands[0].stage)
         if rule is None:
             raise Declined
         b.is_repeat = "repeat" in node.meta

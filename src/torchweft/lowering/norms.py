@@ -54,7 +54,9 @@ def _as_results(b: Builder, values: Sequence[Value], wanted: Sequence[bool] = ()
     if len(b.results) == len(values) or not wanted:
         wanted = [True] * len(values)
     kinds = [next(present) if is_wanted else None for is_wanted in wanted]
-    return [k and v.to(k.dtype).reshape(k.shape) for v, k in zip(values, kinds, strict=True)]
+    return [
+        v.to(k.dtype).reshape(k.shape) if k else None for v, k in zip(values, kinds, strict=True)
+    ]
 
 
 def _backward(

@@ -41,7 +41,7 @@ def _tap_dims(rank: int) -> range:
     return range(1 + rank, 1 + 2 * rank)
 
 
-def _divisors(windows: Windows, counts_padding: bool, override: int | None, dtype: DType) -> Value:
+def _divisors(windows: Windows, dtype: DType, counts_padding: bool, override: int | None) -> Value:
     """For each window. One that passes even the padding never counts that part."""
 
     def count(*places: Index) -> Expr:
@@ -68,14 +68,14 @@ def _divisors(windows: Windows, counts_padding: bool, override: int | None, dtyp
 def _average(rank: int, b: Builder, x: Value, *settings: Any) -> Value:
     windows, x = _windows(rank, x.shape, b.out.shape, *settings[:3], 1), _batched(x, rank)
     total = b.reduce("add", windows.gather(x, 0), _tap_dims(rank))
-    divisors, dtype = _divisors(windows, *settings[4:], x.dtype), b.out.dtype
+    divisors, dtype = _divisors(windows, x.dtype, *settings[4:]), b.out.dtype
     return _pooled(b.each(lambda s, n: (s / n).to(dtype), total, divisors), windows, b.out.shape)
 
 
 def _average_backward(rank: int, b: Builder, grad: Value, x: Value, *settings: Any) -> Value:
     windows, grad = _windows(rank, x.shape, grad.shape, *settings[:3], 1), _batched(grad, rank)
     outer, channels = grad.shape[:-1], grad.shape[-1]
-    divisors = _divisors(windows, *settings[4:], grad.dtype)
+    divisors = _divisors(windows, grad.dtype, *settings[4:])
     shares = lazy(Expr.__truediv__, grad.reshape((*outer, *[1] * rank, channels)), divisors)
     total = windows.scatter(b, shares.expand((*outer, *windows.taps, channels)))
     return channels_first(total).to(x.dtype).reshape(x.shape)

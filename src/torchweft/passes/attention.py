@@ -1,4 +1,4 @@
-"""Finds attention that is spelled as products and a softmax, with its backward, and makes it one node.
+"""Makes one node of attention that is spelled as products and a softmax, and one of its backward.
 
 A match accounts for every use of the probabilities and of the scores' gradient, so nothing of the
 size of the scores is left. Anything else stays as it is, and fuses like any other code.
@@ -100,7 +100,7 @@ def _unscaled(node: Any) -> tuple[Any, float]:
     return node, scale
 
 
-def _product_with(users: list[Node], place: int, matrices: _Matrices) -> Node | None:
+def _product_with(users: list[Node], place: int, matrices: _Matrices) -> Any:
     """Takes from `users` the product that has these matrices as its operand at `place`."""
     for user in users:
         if user.target is _PRODUCT and _source(user.args[place]) == matrices:
@@ -138,13 +138,15 @@ class _Match:
         users = _users(softmax)
         backwards = [user for user in users if user.target is aten._softmax_backward_data.default]
         users = [user for user in users if user not in backwards]
-        weights, self.dropout = softmax, None
+        weights: Node = softmax
+        self.dropout: Node | None = None
         if (
             len(users) == 1
             and users[0].target is _DROPOUT
             and _made_by(users[0].args[0], softmax.target) is softmax
         ):
-            weights = self.dropout = users[0]
+            weights = users[0]
+            self.dropout = weights
             drop, stream = _dropout_of(weights)
             self.how, users = replace(self.how, drop=drop, stream=stream), _users(weights)
         self.out: Any = _product_with(users, 0, _Matrices(weights))
@@ -152,7 +154,9 @@ class _Match:
         _expect(self.out and not users and len(backwards) <= 1 and (backwards or not self.grad_v))
         _expect(all(0 not in _shape(x) for x in (*self.scores.args, self.out)))
         _expect(_phase(self.out) == _phase(softmax))
-        self.grad_out = self.grad_q = self.grad_k = None
+        self.grad_out: Any = None
+        self.grad_q: Node | None = None
+        self.grad_k: Node | None = None
         if backwards:
             self._match_backward(backwards[0], softmax)
 
@@ -188,7 +192,7 @@ class _Match:
         _expect(not self.grad_k or _source(self.grad_k.args[0]) == q.flipped)
 
     def rewrite(self, graph: Graph, places: dict[Node, int]) -> None:
-        q, keys, v = *self.scores.args, self.out.args[1]
+        (q, keys), v = self.scores.args, self.out.args[1]
         with graph.inserting_before(self.out):
             operands = q, _transposed(graph, keys, self.out), v, self.bias, self.how
             kinds = self.out.meta["type"], _dense(q, (*_shape(q)[:-1], 2))

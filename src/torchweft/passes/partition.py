@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Partition:
-    """The backward takes inputs `kept_inputs`, outputs `kept_outputs`, `saved` values, then tangents.
+    """The backward takes the kept inputs, the kept outputs, `saved` values, and then tangents.
 
     The forward returns its own outputs and then the `saved` values.
     """

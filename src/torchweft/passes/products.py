@@ -65,8 +65,8 @@ def _source(term: Node) -> tuple[Any, Node] | None:
     is_wrapped = is_transposed or term.target is aten.view.default
     node = term.all_input_nodes[0] if is_wrapped else term
     is_column_sum = (
-        node.target is aten.sum.dim_IntList and list(node.args[1] or ()) == [0] and not node.kwargs
-    )  # type: ignore[arg-type]
+        node.target is aten.sum.dim_IntList and node.args[1] in ([0], (0,)) and not node.kwargs
+    )
     if (
         len(term.users) > 1
         or len(node.users) > 1

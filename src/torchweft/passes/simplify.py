@@ -46,7 +46,7 @@ def _comparable(value: Any) -> Hashable:
 
 
 def _without_repeats(graph: Graph) -> Graph:
-    """Only generated code is shared: two calls to PyTorch may both be outputs, and must not alias."""
+    """Only generated code is shared, and no output: two outputs must not become one tensor."""
     merged = Graph()
     copies: dict[Node, Node] = {}
     first: dict[Hashable, Node] = {}

@@ -89,7 +89,13 @@ class Executable:
         addresses: list[int] | None = None,
     ) -> tuple[list[Tensor], Tensor | None]:
         """The outputs that are tensors of their own, and the slab that holds the others."""
-        registers = [slab, None, addresses or addresses_of(inputs), *inputs, *self._spare]
+        registers: Registers = [
+            slab,
+            None,
+            addresses or addresses_of(inputs),
+            *inputs,
+            *self._spare,
+        ]
         if self.packed_outputs:
             size = self._slab_bytes(values)
             registers[SLAB_OUT] = process_memory().tensor((size,), (1,), torch.uint8, size)
@@ -107,7 +113,8 @@ def _runs(steps: Sequence[Kernel | Extern]) -> list[list[Any]]:
     """Each call alone, and the kernels between calls together."""
     runs: list[list[Any]] = []
     for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Extern)):
-        runs += [[call] for call in run] if is_call else [list(run)]
+        together = list(run)
+        runs += [[call] for call in together] if is_call else [together]
     return runs
 
 

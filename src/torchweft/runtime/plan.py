@@ -85,7 +85,7 @@ class Planner:
         )
 
     def __call__(self, size: Callable[[Size], int], outside: Mapping[Buffer, Place]) -> Plan:
-        """The arena holds the status, then the buffers, then each thread's workspace and scratch."""
+        """The arena holds the status, the buffers, then each thread's workspace and scratch."""
         machine = self._machine
         offsets, end = self._lifetimes.place(lambda buffer: size(buffer.bytes))
         places = {buffer: (ARENA, ALIGNMENT + at) for buffer, at in offsets.items()} | dict(outside)

@@ -24,7 +24,7 @@ from torchweft.schedule.costs import Machine
 
 
 class Segment:
-    """The table of bases holds the arena, the inputs, slabs, other tensors and the host's scalars."""
+    """The table of bases holds the arena, inputs, slabs, other tensors and host scalars."""
 
     def __init__(
         self, kernels: Sequence[Kernel], code: Code, file: RegisterFile, machine: Machine

@@ -98,7 +98,7 @@ def _find_split(loops: _Loops) -> tuple[Axis, Size, Size] | None:
             if inner is None or inner == 1 or not ix.is_nonnegative(inner):
                 continue
             if (outer := ix.exact_quotient(axis.extent, inner)) not in (None, 1):
-                return axis, outer, inner  # type: ignore[return-value]
+                return axis, outer, inner
     return None
 
 

@@ -1,4 +1,4 @@
-"""From stages to loop nests: what is stored gets a buffer, a layout and a nest; the rest inlines."""
+"""From stages to loop nests: what is stored gets a buffer, a layout and a nest."""
 
 from __future__ import annotations
 

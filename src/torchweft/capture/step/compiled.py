@@ -111,9 +111,7 @@ class CompiledStep:
         programs = self._programs.setdefault(structure, [])
         if len(self._compilations) >= MOST_COMPILATIONS:
             last = self._compilations[-1]
-            notice = (
-                f"the whole step, after {MOST_COMPILATIONS} compilations (the last: {last.cause})"
-            )
+            notice = f"the whole step, after {MOST_COMPILATIONS} compilations ({last.cause})"
             if self._list(last, notice):
                 warnings.warn(f"Weft now leaves to PyTorch {notice}", stacklevel=3)
             return None
@@ -135,7 +133,5 @@ class CompiledStep:
         self._compilations.append(compilation)
         registry().compilations.append(compilation)
         found = self._find(structure, leaves)
-        assert found, (
-            f"a step's guards reject its own trace: {programs[0].inputs.explain_miss(leaves, varying)}"
-        )
+        assert found, "the guards of a step reject the state that it was traced with"
         return found

@@ -56,7 +56,7 @@ class Guards:
         self._checks = self._as_things_stand()
 
     def hold(self) -> bool:
-        """A value may be replaced by an equal one, and a namespace gain a name that no code uses."""
+        """A value may give way to an equal one, and a namespace gain a name that no code uses."""
         if not self._checks.hold():
             if self.changes():
                 return False

@@ -1,4 +1,4 @@
-"""Gathers the tensors and numbers of one call, if they are like those that a step was traced with."""
+"""Gathers the tensors and numbers of one call, if they are like those of a trace."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Inputs:
         self._paths = [f"argument {n}" for n in self._tensor_leaves] + [
             state.tensors[id(t)][1] for t in tensors[len(arguments) :]
         ]
-        layouts = [
+        layouts: list[Any] = [
             [None if _is_symbolic(x) else x for x in self._symbols[n]] for n in self._tensor_leaves
         ]
         layouts += [[*tensor.shape, *tensor.stride()] for tensor in tensors[len(arguments) :]]
@@ -172,7 +172,7 @@ class Inputs:
             causes.append(
                 "a number left the range that a branch was traced for"
                 if verdict is True
-                else verdict
+                else str(verdict)
             )
         return causes
 

@@ -1,4 +1,4 @@
-"""Watches the calls that a step makes while it is traced, and refuses those that a graph would lose."""
+"""Watches the calls that a step makes while it is traced, and refuses what a graph would lose."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def _impurity(function: Any) -> str | None:
 
 
 class Observer:
-    """`on_random_state(state, is_restored)` hears of PyTorch's generator being saved and restored."""
+    """`on_random_state(state, is_restored)` hears PyTorch's generator saved and restored."""
 
     def __init__(self, state: State, on_random_state: Callable[[Tensor, bool], None]) -> None:
         self.user_code: list[CodeType] = []
@@ -117,14 +117,10 @@ class Observer:
             self._on_random_state(result, False)
 
     def _check(self, frame: FrameType, function: Any) -> None:
-        if (
-            author_of_file(frame.f_code.co_filename) is not Author.FRAMEWORK
-            or frame.f_code.co_name == "__array__"
-        ):
-            if problem := _impurity(function):
-                self._refuse_for_user(
-                    frame.f_back if frame.f_code.co_name == "__array__" else frame, problem
-                )
+        is_for_numpy = frame.f_code.co_name == "__array__"
+        is_trusted = author_of_file(frame.f_code.co_filename) is Author.FRAMEWORK
+        if (is_for_numpy or not is_trusted) and (problem := _impurity(function)):
+            self._refuse_for_user(frame.f_back if is_for_numpy else frame, problem)
 
     def _refuse_for_user(self, frame: FrameType | None, problem: str) -> None:
         responsible = caller(frame, Author.PYTHON)

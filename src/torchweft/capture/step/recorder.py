@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,21 +13,22 @@ from torchweft.capture.recorder import Recorder
 from torchweft.capture.step.origins import user_line
 from torchweft.capture.step.scalars import Scalars
 from torchweft.capture.step.state import State
+from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
+from torchweft.core.options import Options
 
 aten = torch.ops.aten
 
 
 class StepRecorder(Recorder):
-    scalars: Scalars
-    state: State
-    move_to: Callable[[str], None]
-
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(
+        self, fake_mode: Any, options: Options, tracer: Tracer, scalars: Scalars, state: State
+    ) -> None:
+        super().__init__(fake_mode, options, tracer)
+        self.scalars, self.state, self.move_to = scalars, state, tracer.move_to
         self.real_inputs: dict[Node, Tensor] = {}
         self._random_states: dict[int, tuple[Tensor, int, Node]] = {}
         self._roles: dict[int, Any] = {}
@@ -81,11 +81,11 @@ class StepRecorder(Recorder):
             self._random_states[id(state)] = (
                 state,
                 self.draws,
-                self._call(torch.get_rng_state, (), {}, kind, True),
+                self.effects.call(torch.get_rng_state, (), {}, kind)[0],
             )
         elif id(state) in self._random_states:
             _, self.draws, node = self._random_states[id(state)]
-            self._call(torch.set_rng_state, (node,), {}, None, True)
+            self.effects.call(torch.set_rng_state, (node,), {}, None)
         else:
             raise Untraceable(
                 "the step sets the state of PyTorch's generator. Do that before the step"

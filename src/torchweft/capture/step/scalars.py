@@ -18,7 +18,11 @@ from torchweft.core import private
 from torchweft.core.symbolic import Values, all_of, frozen
 
 aten = torch.ops.aten
-_ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
+_ARITHMETIC: dict[Any, Any] = {
+    aten.add: operator.add,
+    aten.sub: operator.sub,
+    aten.mul: operator.mul,
+}
 C_TYPES: dict[torch.dtype, Any] = {
     torch.bool: ctypes.c_bool,
     torch.float32: ctypes.c_float,
@@ -51,7 +55,7 @@ class Scalars:
         value = value if isinstance(value, int) else float(value)
         symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
         create = env.create_symintnode if isinstance(value, int) else env.create_symfloatnode
-        return create(symbol, hint=value, source=source)  # type: ignore[operator]
+        return create(symbol, hint=value, source=source)
 
     def layout(self, tensor: Tensor, dims: Sequence[int]) -> tuple[Any, Any]:
         """The shape and the strides, with symbols for `dims`. Equal sizes share a symbol."""

@@ -27,7 +27,7 @@ MOST_SLOTS = 1_000_000
 MISSING = object()
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 # Attributes of every module that only `state_dict` and `load_state_dict` read.
-_FOR_CHECKPOINTS = ("state_dict_hooks", "dict_pre_hooks", "dict_post_hooks", "persistent_buffers_set")
+_FOR_CHECKPOINTS = ("dict_hooks", "dict_pre_hooks", "dict_post_hooks", "persistent_buffers_set")
 _TENSOR_ATTRIBUTES = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -67,10 +68,9 @@ class StepTrace:
         """The expression of each number in the slot."""
         self._stand_ins: dict[Slot, Any] = {}
         fake_mode = private.FakeTensorMode(shape_env=self.scalars.shape_env)
-        self._tracer = Tracer(fake_mode, options, StepRecorder)
-        self._recorder: Any = self._tracer.recorder
-        self._recorder.scalars, self._recorder.state = self.scalars, self.state
-        self._recorder.move_to = self._tracer.move_to
+        recorder = functools.partial(StepRecorder, scalars=self.scalars, state=self.state)
+        self._tracer = Tracer(fake_mode, options, recorder)
+        self._recorder = cast(Any, self._tracer.recorder)
         self._observer = Observer(self.state, self._recorder.on_random_state)
         self._step = step
         try:
@@ -171,7 +171,7 @@ class StepTrace:
         lines = (line_that_names(name, self._observer.user_code) for name in names)
         raise ChangesState(
             f"{next(filter(None, lines), self._line_of(None))}: the step changes `{path}` on every "
-            "call, which a compiled step cannot repeat. Return the values and store them outside it."
+            "call, which a compiled step cannot repeat. Do that outside it, on what it returns."
         )
 
     def _finish(self, result: Any, changes: Changes) -> None:
@@ -189,7 +189,8 @@ class StepTrace:
         self.result_structure = trees.flatten(result, leaves)
         if unknown := [x for x in leaves if not isinstance(x, (Tensor, *ATOMS, *SYMBOLIC_TYPES))]:
             raise Untraceable(
-                f"the step returns a {type(unknown[0]).__name__}. Return tensors and numbers, nested in tuples, lists, dicts or dataclasses"
+                f"the step returns a {type(unknown[0]).__name__}. Return tensors and numbers, "
+                "nested in tuples, lists, dicts or dataclasses"
             )
         tensors = [x for x in self.arguments if isinstance(x, Tensor)]
         self.assigned = [slot for slot, _ in changes.assignments]
@@ -219,7 +220,7 @@ class StepTrace:
             storages.read(x) is not s.root for x, s in zip(inputs, input_storages, strict=True)
         ):
             raise Untraceable(
-                "the step changes the shape or the storage of an argument or of its state. Do that outside it"
+                "the step changes the shape or the storage of a tensor. Do that outside it"
             )
         self.written = [n for n, storage in enumerate(input_storages) if storage.is_written]
         for n in self.written:
@@ -257,7 +258,7 @@ def _items_read_last(graph: Graph) -> dict[str, int]:
     outputs, late = aten_graph.outputs(graph), {}
     for node in graph.find_nodes(op="call_function", target=aten._local_scalar_dense.default):
         if "binds" in node.meta and used.isdisjoint(node.meta["binds"]):
-            operand: Node = node.args[0]  # type: ignore[assignment]
+            operand: Node = node.args[0]
             with graph.inserting_before(node):
                 outputs.append(
                     aten_graph.add_node(graph, aten.clone.default, operand, like=operand)

@@ -1,4 +1,4 @@
-"""A loop nest as a C function over one tile. Each value is defined in the outermost loop it can be."""
+"""A loop nest as a C function over one tile, with each value as far out as it can be."""
 
 from __future__ import annotations
 
@@ -25,9 +25,8 @@ def write_nest(nest: Nest, cuts_columns: bool, lanes: int) -> NestFunction:
 def _items(roots: Iterable[ex.Expr]) -> list[Item]:
     """Expressions and the indirect indices in them, each after what it needs."""
     nodes = ex.walk(*roots)
-    return list(
-        dict.fromkeys(item for node in nodes for item in (*ex.indirects(node.indices), node))
-    )
+    groups: list[list[Item]] = [[*ex.indirects(node.indices), node] for node in nodes]
+    return list(dict.fromkeys(item for group in groups for item in group))
 
 
 class _NestWriter:
