@@ -1,4 +1,7 @@
-"""Fine-tune a pretrained encoder to route support tickets, in eager PyTorch and with Weft."""
+"""Fine-tune a pretrained encoder to route support tickets, in eager PyTorch and with Weft.
+
+Each batch is padded to its longest text, so the step is compiled for lengths that vary.
+"""
 
 import argparse
 import copy
@@ -10,10 +13,11 @@ import torch
 from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+import torchweft
+
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZE = 8
-TOKENS = 64
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 10
 
 # The last two complaints of each team are held out: training never sees their wording.
 COMPLAINTS = {
@@ -76,7 +80,7 @@ def make_batches(tokenizer, count, held_out):
             template = draw.choice(templates[-2:] if held_out else templates[:-2])
             body = draw.sample([template.format(draw.choice(PRODUCTS)), draw.choice(ASIDES)], 2)
             texts.append(" ".join([draw.choice(OPENINGS), *body, draw.choice(CLOSINGS)]))
-        tokens = tokenizer(texts, padding="max_length", max_length=TOKENS, return_tensors="pt")
+        tokens = tokenizer(texts, padding=True, return_tensors="pt")
         batches.append({**tokens, "labels": torch.tensor(labels)})
     return batches
 
@@ -92,8 +96,7 @@ def fine_tune(model, batches, backend):
     """Train the model in place. Returns each step's loss and duration."""
     model.train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    if backend != "eager":
-        model = torch.compile(model, backend=backend)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.2, total_iters=len(batches))
 
     def step(batch):
         loss = model(**batch).loss
@@ -103,6 +106,9 @@ def fine_tune(model, batches, backend):
         optimizer.zero_grad()
         return loss.detach()
 
+    if backend == "weft":
+        step = torchweft.compile_step(step, model, optimizer)
+
     torch.manual_seed(0)
     losses, seconds = [], []
     progress = tqdm(batches, desc=backend, unit="step")
@@ -110,14 +116,14 @@ def fine_tune(model, batches, backend):
         start = time.perf_counter()
         losses.append(step(batch).item())
         seconds.append(time.perf_counter() - start)
+        schedule.step()
         progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
     return losses, seconds
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--backend", default="weft", help="the backend to compare with eager")
+    parser.add_argument("--steps", type=int, default=200)
     arguments = parser.parse_args()
     if arguments.steps <= WARM_UP_STEPS:
         parser.error(f"--steps must be more than {WARM_UP_STEPS}")
@@ -132,7 +138,7 @@ def main():
     print(f"Held-out accuracy before training: {accuracy(pretrained, held_out):.1%}")
 
     rows = [f"{'':10}{'final loss':>12}{'held-out accuracy':>20}{'start':>10}{'median step':>14}"]
-    for backend in ("eager", arguments.backend):
+    for backend in ("eager", "weft"):
         model = copy.deepcopy(pretrained)
         losses, seconds = fine_tune(model, training, backend)
         start, step = sum(seconds[:WARM_UP_STEPS]), statistics.median(seconds[WARM_UP_STEPS:])

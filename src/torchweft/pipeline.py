@@ -22,6 +22,7 @@ from torchweft.passes.simplify import simplify
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.plan import Code
 from torchweft.runtime.processor import host_processor
+from torchweft.runtime.tuning import tune
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.costs import Machine
 from torchweft.schedule.fusion import fuse
@@ -81,6 +82,8 @@ def compile_graph(
     functions = generate.write_functions(program, lanes)
     record.trace("generate", partial(generate.source_of, functions.values()))
     library = generate.build(functions, processor) if functions else None
+    if options.search_space:
+        program = tune(program, functions, library, machine, options.search_space)
     code = Code(functions, library, summarise(program, record))
     executable = Executable(program, code, machine, handover.packed)
     record.arena_bytes = executable.arena_bytes()

@@ -8,6 +8,14 @@ from typing import Any, Literal
 
 import torch
 
+# The modes of `torch.compile`, and the search space of each.
+_MODES = {
+    None: 0,
+    "default": 0,
+    "reduce-overhead": 0,
+    "max-autotune": 2,
+    "max-autotune-no-cudagraphs": 2,
+}
 _AUTOCAST_TYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -19,8 +27,12 @@ class Options:
     """Run the forward under CPU autocast to this type."""
     memory_budget: float = 1.0
     """The share of the default's activation memory to aim for, by recomputing more."""
+    search_space: Literal[0, 1, 2] = 0
+    """Tile sizes come from the cost model (0), or from timing a few (1) or many (2)."""
 
     def __post_init__(self) -> None:
+        if self.search_space not in (0, 1, 2):
+            raise ValueError(f"search_space must be 0, 1 or 2, not {self.search_space!r}")
         if not isinstance(self.memory_budget, int | float) or not 0 < self.memory_budget <= 1:
             raise ValueError(f"memory_budget must be in (0, 1], not {self.memory_budget!r}")
         if not isinstance(self.eager_random, bool):
@@ -30,6 +42,11 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Options:
+        given = dict(given)
+        mode = given.pop("mode", None)
+        if mode not in tuple(_MODES):
+            raise ValueError(f"Weft has no mode {mode!r}")
+        given.setdefault("search_space", _MODES[mode])
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in known]:
             raise TypeError(f"Weft has no option {unknown[0]!r}; it has {', '.join(known)}")

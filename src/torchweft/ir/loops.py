@@ -206,6 +206,8 @@ class Kernel:
     columns: Size | None
     """Set where tiles also cut each nest's vector loop, which then has this extent."""
     scratch: tuple[Buffer, ...]
+    stretch: tuple[float, float] = 1, 1
+    """Tuning's factors on the height and the width that the cost model gives its tiles."""
 
     @property
     def origins(self) -> list[Origin]:

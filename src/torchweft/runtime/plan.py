@@ -53,6 +53,13 @@ def address_of(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
+def entry_point(library: ctypes.CDLL) -> Callable[[int, Any, int, int], int]:
+    """`weft_run(plan, bases, first kernel, last kernel)`, which releases the GIL."""
+    run = library["weft_run"]
+    run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
+    return run
+
+
 @functools.cache
 def _openmp() -> tuple[int, int]:
     """PyTorch's OpenMP entry points, or null where it has none and kernels run on one thread."""
@@ -93,7 +100,7 @@ class Planner:
         scratch_start = workspace + machine.threads * workspace_bytes
         kernels, steps, arguments, most_scratch = array("q"), array("q"), array("q"), 0
         for kernel, sizer, lifetimes in self._kernels:
-            tiling = sizer(size, machine.threads)
+            tiling = sizer(size)
             rows = max(tiling.rows, 1)
             per_row = {buffer: size(buffer.bytes) // rows for buffer in kernel.scratch}
             scratch, per_thread = lifetimes.place(lambda b: per_row[b] * tiling.tile_rows)  # noqa: B023

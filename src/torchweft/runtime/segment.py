@@ -11,7 +11,7 @@ from torchweft.core.symbolic import Values, evaluator
 from torchweft.ir.index import hint
 from torchweft.ir.loops import Buffer, Kernel
 from torchweft.runtime.memory import process_memory
-from torchweft.runtime.plan import ARENA, SCALARS, Code, Place, Plan, Planner
+from torchweft.runtime.plan import ARENA, SCALARS, Code, Place, Plan, Planner, entry_point
 from torchweft.runtime.registers import (
     INPUT_ADDRESSES,
     RegisterFile,
@@ -42,8 +42,7 @@ class Segment:
         self._pack = struct.Struct(f"{ARENA * 8}x{first_scalar - ARENA}q{kinds}").pack
         self._functions = [code.functions[nest] for kernel in kernels for nest in kernel.nests]
         self._names = [code.names[kernel] for kernel in kernels]
-        self._arena, self._run = process_memory().arena, code.library["weft_run"]
-        self._run.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int, ctypes.c_int]
+        self._arena, self._run = process_memory().arena, entry_point(code.library)
 
         places: dict[Buffer, Place] = {
             b: (SCALARS, 8 * n) for n, b in enumerate(scalars, first_scalar)
@@ -78,7 +77,7 @@ class Segment:
         if private.is_profiling():
             has_faulted = any(self._profiled(plan, bases, n) for n in range(len(self._names)))
         else:
-            has_faulted = self._run(plan.address, bases, 0, len(self._names))
+            has_faulted = self._run(plan.address, bases, 0, len(self._names)) != 0
         if has_faulted:
             step, number, value, extent = (ctypes.c_int64 * 4).from_address(arena)
             fault = self._functions[step - 1].faults[number]
@@ -86,4 +85,4 @@ class Segment:
 
     def _profiled(self, plan: Plan, bases: bytes, kernel: int) -> bool:
         with private.profiler_range(self._names[kernel]):
-            return self._run(plan.address, bases, kernel, kernel + 1)
+            return self._run(plan.address, bases, kernel, kernel + 1) != 0

@@ -121,20 +121,20 @@ class TileSizer:
             (machine.cycles_per_step(nest), ix.product(nest.extents)) for nest in kernel.nests
         ]
 
-    def __call__(self, size: Callable[[Size], int], tasks: int) -> Tiling:
+    def __call__(self, size: Callable[[Size], int]) -> Tiling:
         kernel, machine = self._kernel, self._machine
         rows = size(kernel.rows)
         is_parallel = machine.is_worth_threads(sum(cost * size(n) for cost, n in self._steps))
         threads = machine.threads if is_parallel else 1
         if kernel.columns is not None:
             return self._blocks(rows, size(kernel.columns), threads)
-        if all(
-            nest.owner for nest in kernel.nests
-        ):  # Each task walks every step, so more tasks are more work.
+        if all(nest.owner for nest in kernel.nests):
+            # Each task walks every step, so more tasks are more work.
             share = max(math.ceil(rows / threads), 1)
             return Tiling(rows, 1, share, share, 1, threads, is_parallel)
         most, quantum = self._row_limits(size, max(rows, 1))
         if self._is_split:
+            tasks = machine.threads  # Each has its slice of the partial results.
             share = math.ceil(rows / tasks)
             return Tiling(
                 rows, 1, share, _even_pieces(share, most, quantum, 1), 1, tasks, is_parallel
@@ -154,13 +154,15 @@ class TileSizer:
         deep = [nest for nest in self._products if nest.blocking is Blocking.DEPTH]
         least = max(rows_for(2 * _PRODUCT_ROWS, self._products), rows_for(4 * _PRODUCT_ROWS, deep))
         quantum = max(rows_for(_PRODUCT_ROWS, self._products), rows_for(16, self._vectorised))
-        return max(fitting, least, quantum), quantum
+        return max(round(max(fitting, least) * self._kernel.stretch[0]), quantum), quantum
 
     def _blocks(self, rows: int, columns: int, threads: int) -> Tiling:
-        height = _even_pieces(rows, _BLOCK_ROWS, _PRODUCT_ROWS, 1)
+        taller, wider = self._kernel.stretch
+        most_rows, most_columns = round(_BLOCK_ROWS * taller), round(BLOCK_COLUMNS * min(wider, 1))
+        height = _even_pieces(rows, most_rows, _PRODUCT_ROWS, 1)
         row_tasks = math.ceil(rows / height)
         multiple = threads // math.gcd(threads, max(row_tasks, 1))
         if columns < multiple * _COLUMN_QUANTUM:
-            height, multiple = _even_pieces(rows, _BLOCK_ROWS, _PRODUCT_ROWS, threads), 1
-        width = _even_pieces(columns, BLOCK_COLUMNS, _COLUMN_QUANTUM, multiple)
+            height, multiple = _even_pieces(rows, most_rows, _PRODUCT_ROWS, threads), 1
+        width = _even_pieces(columns, most_columns, _COLUMN_QUANTUM, multiple)
         return Tiling(rows, columns, height, height, width, math.ceil(rows / height), threads > 1)

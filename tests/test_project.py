@@ -1,0 +1,60 @@
+"""The layers import one way, and the docs are true."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "src" / "torchweft"
+LAYERS = "core ir lowering passes schedule runtime targets pipeline capture report _api __init__"
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield node.module
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+
+
+def test_a_layer_imports_only_from_those_below_it():
+    rank = LAYERS.split().index
+    upward = [
+        (str(file), module)
+        for file in PACKAGE.rglob("*.py")
+        for module in imports_of(file)
+        if module.startswith("torchweft.")
+        and rank(module.split(".")[1]) > rank(Path(file.relative_to(PACKAGE).parts[0]).stem)
+    ]
+    assert upward == []
+
+
+def test_the_ir_imports_no_torch_and_nothing_imports_inductor():
+    in_ir = {
+        module.split(".")[0] for file in PACKAGE.glob("ir/*.py") for module in imports_of(file)
+    }
+    assert "torchweft" in in_ir and "torch" not in in_ir
+    assert not [f for f in PACKAGE.rglob("*.py") if any("_inductor" in m for m in imports_of(f))]
+
+
+def test_the_operator_table_is_current():
+    check = subprocess.run([sys.executable, ROOT / "tools" / "operator_table.py", "--check"])
+    assert check.returncode == 0
+
+
+def examples(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text(examples(page))
+    assert subprocess.run([sys.executable, script]).returncode == 0
