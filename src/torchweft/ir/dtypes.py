@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import StrEnum
 
 
@@ -40,3 +41,17 @@ class DType(StrEnum):
             return 0, (1 if self is DType.BOOL else 255)
         half = 1 << (8 * self.bytes - 1)
         return -half, half - 1
+
+    def holds(self, number: float) -> bool:
+        """Whether the number converts without overflow."""
+        if self.is_float:
+            return not math.isfinite(number) or abs(number) <= _GREATEST_FINITE[self]
+        return self is DType.BOOL or self.limits[0] <= number <= self.limits[1]
+
+
+_GREATEST_FINITE = {
+    DType.F16: 65504.0,
+    DType.BF16: float.fromhex("0x1.fep127"),
+    DType.F32: float.fromhex("0x1.fffffep127"),
+    DType.F64: math.inf,
+}

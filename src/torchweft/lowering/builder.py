@@ -31,6 +31,12 @@ class BetterInPyTorch(Declined):
     """Raised by a rule for a case that it could lower, but that PyTorch's library runs faster."""
 
 
+def require(holds: object) -> None:
+    """Tracing lets through some arguments that eager refuses. PyTorch raises for those."""
+    if not holds:
+        raise Declined
+
+
 def overloads(ops: Iterable[Any]) -> list[Any]:
     """A packet stands for those of its overloads that write to nothing and return tensors."""
     found = []

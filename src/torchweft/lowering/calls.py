@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from torchweft.core import graph
-from torchweft.core.errors import WeftError
+from torchweft.core.errors import Untraceable, WeftError
 from torchweft.core.symbolic import Values, evaluator
 
 aten = torch.ops.aten
@@ -25,11 +25,21 @@ _WORKSPACES = {
 }
 
 
+def _is_traced_wrongly(node: Node) -> bool:
+    """PyTorch's fake `unique_consecutive` has wrong shapes for a vector's or a negative `dim`."""
+    if node.target is not aten.unique_consecutive.default:
+        return False
+    dim: Any = node.args[3] if len(node.args) > 3 else node.kwargs.get("dim")
+    return dim is not None and (dim < 0 or len(node.all_input_nodes[0].meta["type"].shape) == 1)
+
+
 class Invoker:
     """Calls a node's operator. Its results get the layout that the kernels were compiled for."""
 
     def __init__(self, node: Node) -> None:
         self._op, self._name = graph.operator_of(node), graph.operator_name(node)
+        if _is_traced_wrongly(node):
+            raise Untraceable(f"PyTorch cannot tell the shapes that {self._name} returns")
         is_ordered = node.target is graph.ordered
         args = node.args[2:] if is_ordered else node.args
         self._leaves, self._structure = tree_flatten((args, dict(node.kwargs)))

@@ -23,13 +23,13 @@ _FROM_PYTORCH = """
     _addmm_activation _chunk_cat _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward
     _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface
     addr alias_copy aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits
-    block_diag celu channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy dist elu
+    block_diag channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy dist elu
     elu_backward expand_copy eye frac glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
     hardswish hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward isinf
     isneginf isposinf leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward logaddexp
-    logaddexp2 logit logit_backward logsumexp mish mish_backward mse_loss mse_loss_backward
+    logaddexp2 logit logsumexp mish mish_backward mse_loss mse_loss_backward
     mvlgamma nan_to_num nansum narrow_copy norm permute_copy pixel_shuffle pixel_unshuffle rad2deg
-    renorm roll rot90 sinc smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
+    renorm roll rot90 sinc soft_margin_loss
     soft_margin_loss_backward softplus softplus_backward softshrink special_entr special_xlog1py
     split_with_sizes_copy squeeze_copy t_copy threshold trace transpose_copy unbind_copy
     unfold_copy unsqueeze_copy view_copy xlogy upsample_nearest1d upsample_nearest2d
@@ -37,6 +37,7 @@ _FROM_PYTORCH = """
     _upsample_nearest_exact3d
 """
 
+_MEAN = 1
 _OURS = Rules()
 _RANDOM = Rules()
 
@@ -56,9 +57,40 @@ def _shrink_backward(grad: Tensor, x: Tensor, limit: float) -> Tensor:
     return torch.where((x >= -limit) & (x <= limit), 0, grad)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_OURS(aten.celu.default)
+def _celu(x: Tensor, alpha: float = 1.0) -> Any:
+    return aten.elu(x, alpha, 1.0, 1 / alpha) if alpha != 0 else NotImplemented
+
+
+@_OURS(aten.smooth_l1_loss.default)
+def _smooth_l1(x: Tensor, target: Tensor, reduction: int = 1, beta: float = 1.0) -> Any:
+    loss = decomposition_table[aten.smooth_l1_loss.default]
+    return loss(x, target, reduction, beta) if beta >= 0 else NotImplemented
+
+
+@_OURS(aten.smooth_l1_loss_backward.default)
+def _smooth_l1_backward(grad: Tensor, x: Tensor, target: Tensor, mode: int, beta: float) -> Any:
+    if beta == 0:
+        return NotImplemented
+    slope = ((_widened(x) - target) / beta).clamp(-1, 1)  # Unlike a sign, this keeps a NaN.
+    return (slope * grad / (slope.numel() if mode == _MEAN else 1)).to(x.dtype)
+
+
+@_OURS(aten.logit_backward.default)
+def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor:
+    wide = _widened(x)
+    low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
+    is_outside = (wide < low) | (wide > 1 - low)
+    return torch.where(is_outside, outside, grad / (wide * (1 - wide))).to(x.dtype)
+
+
 @_OURS(aten.log_sigmoid_forward)
 def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = _widened(x)
     tail = (-wide.abs()).exp()
     return (wide.clamp_max(0) - tail.log1p()).to(x.dtype), tail.to(x.dtype)
 
@@ -125,6 +157,8 @@ def _is_plain(x: Tensor, generator: Any, *numbers: Any) -> bool:
 def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if not 0 <= p <= 1:
+        return NotImplemented
     keep = _unit(x) >= p
     return aten.native_dropout_backward(x, keep, 0.0 if p == 1 else 1 / (1 - p)), keep
 

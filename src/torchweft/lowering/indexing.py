@@ -13,7 +13,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Fault
 from torchweft.ir.index import Index, Shape, Size
-from torchweft.lowering.builder import Builder, Declined, Rules, write
+from torchweft.lowering.builder import Builder, Declined, Rules, require, write
 from torchweft.lowering.values import Value, broadcast_shape, filled, lazy, replaced
 from torchweft.lowering.views import zeros
 
@@ -32,6 +32,8 @@ _NO_REDUCTION, _MEAN = 0, 1
 
 
 def _pick(value: Expr, extent: Size, fault: Fault | None, wraps: bool = False) -> Index:
+    # A bad index becomes zero, so there must be an element there.
+    require(value.dtype in (DType.I32, DType.I64) and ix.is_nonnegative(extent - 1))
     return ex.Indirect(value.to(DType.I64), extent, wraps, fault).index
 
 
@@ -84,6 +86,7 @@ def index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
 @RULES(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl.default)
 def index_put(b: Builder, x: Value, indices: Any, values: Value, adds: bool, *_: Any) -> Value:
     if len(indices) == 1 and indices[0].dtype is DType.BOOL and values.count == 1:
+        require(indices[0].shape == x.shape[: indices[0].rank])
         mask = indices[0].reshape(indices[0].shape + (1,) * (x.rank - indices[0].rank))
 
         def put(old: Expr, chosen: Expr, new: Expr) -> Expr:
@@ -91,12 +94,16 @@ def index_put(b: Builder, x: Value, indices: Any, values: Value, adds: bool, *_:
 
         return b.each(put, x.widened, mask, values.to(x.dtype).widened.reshape(()))
     shape, source = _advanced(x, indices)
-    values = values.reshape(values.shape[max(values.rank - len(shape), 0) :])
-    return b.update(x, write(values.to(x.dtype).expand(shape), source, adds))
+    extra = max(values.rank - len(shape), 0)
+    wanted = zip(values.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
+    require(values.dtype is x.dtype and all(n in (1, m) for n, m in wanted))
+    values = values.reshape(values.shape[extra:])
+    return b.update(x, write(values.expand(shape), source, adds))
 
 
 def _along(x: Value, dim: int, places: Value, fault: Fault, wraps: bool = False) -> Coordinates:
     """Each slice along `dim` goes to, or comes from, the place that a vector names."""
+    require(places.rank <= 1)
     places = _at_least_1d(places)
     return lambda *at: replaced(at, dim, _pick(places.at(at[dim]), x.shape[dim], fault, wraps))
 
@@ -108,9 +115,14 @@ def index_select(b: Builder, x: Value, dim: int, places: Value) -> Value:
     return _gather(b, x, replaced(x.shape, dim, places.count), source).reshape(b.out.shape)
 
 
+def _require_slices(x: Value, dim: int, places: Value, slices: Value) -> None:
+    require(slices.dtype is x.dtype and slices.shape == replaced(x.shape, dim, places.count))
+
+
 @RULES(aten.index_add.default)
 def index_add(b: Builder, x: Value, dim: int, places: Value, terms: Value, alpha: Any) -> Value:
     x, terms, dim = _at_least_1d(x), _at_least_1d(terms), x.dim(dim)
+    _require_slices(x, dim, places, terms)
     as_scatter = x.rank > 1 and dim in (0, x.rank - 1) and places.dtype is DType.I64 and alpha == 1
     if alpha != 1:
         factor = b.number(alpha, x.dtype.compute)
@@ -122,6 +134,7 @@ def index_add(b: Builder, x: Value, dim: int, places: Value, terms: Value, alpha
 @RULES(aten.index_copy.default)
 def index_copy(b: Builder, x: Value, dim: int, places: Value, slices: Value) -> Value:
     x, dim = _at_least_1d(x), x.dim(dim)
+    _require_slices(x, dim, places, _at_least_1d(slices))
     target = _along(x, dim, places, _INDEX_ERROR)
     return b.update(x, write(_at_least_1d(slices), target)).reshape(b.out.shape)
 
@@ -195,8 +208,10 @@ class _Labels:
     """The labels of a loss. An ignored one picks class zero, and does not count."""
 
     def __init__(self, b: Builder, x: Value, given: Value, weight: Value | None, ignored: Any):
+        require(given.dtype in (DType.I64, DType.U8) and (not weight or weight.dtype is x.dtype))
         self.class_dim = min(1, x.rank - 1)
         self.shape = replaced(x.shape, self.class_dim)
+        require(given.count == ix.product(self.shape))
         self._classes, self._dtype = x.shape[self.class_dim], x.dtype.compute
         self._given, self._weight = given.to(DType.I64).reshape(self.shape), weight
         self._ignored = b.number(ignored, DType.I64)

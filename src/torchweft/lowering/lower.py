@@ -17,7 +17,7 @@ from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
 from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
-from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected
+from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
 from torchweft.lowering.calls import Invoker
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
@@ -54,6 +54,16 @@ def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
         return list(args)
     omitted = op._schema.arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)]
+
+
+def _scalars(op: Any, arguments: list[Any]) -> list[float]:
+    """The known numbers that the schema calls `Scalar`."""
+    declared = op._schema.arguments if isinstance(op, OpOverload) else ()
+    return [
+        given
+        for given, argument in zip(arguments, declared, strict=False)
+        if isinstance(given, int | float) and "number" in str(argument.type)
+    ]
 
 
 def _without_identity(value: Value) -> Value:
@@ -133,7 +143,10 @@ class _Lowering:
             raise Declined
         if operands:
             b.first = self._expected(node.all_input_nodes[0].meta["type"])
-        result = rule(b, *schema_arguments(node.target, args, kwargs))
+        arguments = schema_arguments(node.target, args, kwargs)
+        # With a scalar that overflows, some operators raise, some wrap and some saturate.
+        require(all(map(b.out.dtype.holds, _scalars(node.target, arguments))))
+        result = rule(b, *arguments)
         # A rule may hand back its operand, but the result is never that very tensor.
         return tree_map_only(Value, _without_identity, result)
 

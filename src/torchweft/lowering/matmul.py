@@ -8,8 +8,9 @@ import torch
 
 from torchweft.ir import index as ix
 from torchweft.ir import stages
+from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
-from torchweft.lowering.builder import Builder, Rules
+from torchweft.lowering.builder import Builder, Rules, require
 from torchweft.lowering.values import Value, lazy
 
 aten = torch.ops.aten
@@ -40,6 +41,7 @@ def contract(b: Builder, left: Value, right: Value) -> Value:
 
 def _product(b: Builder, left: Value, right: Value) -> Value:
     """A vector on the left is a row, and on the right a column."""
+    require(left.dtype is right.dtype and left.dtype is not DType.BOOL)
     left = left.reshape((1,) * (3 - left.rank) + left.shape)
     right = right.reshape((1, *right.shape, 1)[:3] if right.rank < 3 else right.shape)
     return contract(b, left, right).reshape(b.out.shape)
@@ -56,6 +58,7 @@ def add_product(b: Builder, bias: Value, left: Value, right: Value, beta: Any, a
     def scaled(x: Value, factor: Any) -> Value:
         return x if factor == 1 else lazy(lambda v: v * b.number(factor, x.dtype), x)
 
+    require(bias.dtype is left.dtype)
     result = scaled(_product(b, left, right), alpha)
     if beta != 0:  # With no weight, not even a NaN in the bias counts.
         result = lazy(Expr.__add__, result, scaled(bias.to(result.dtype), beta))

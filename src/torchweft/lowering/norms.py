@@ -11,7 +11,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Shape
-from torchweft.lowering.builder import Builder, Declined, Rules
+from torchweft.lowering.builder import Builder, Declined, Rules, require
 from torchweft.lowering.pointwise import rsqrt
 from torchweft.lowering.reductions import count, mean, squared_distance
 from torchweft.lowering.values import Value, filled, lazy
@@ -22,6 +22,9 @@ Maybe = Value | None
 
 
 def _fitted(parameter: Maybe, shape: Shape, x: Value) -> Any:
+    if parameter:
+        has_count = ix.hint(parameter.count) == ix.hint(ix.product(shape))
+        require(has_count and parameter.dtype.compute is x.dtype)
     return parameter and parameter.to(x.dtype).reshape(shape)
 
 

@@ -14,7 +14,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Index, Shape, Size
-from torchweft.lowering.builder import Builder, Declined, Expected, Rule, Rules, write
+from torchweft.lowering.builder import Builder, Declined, Expected, Rule, Rules, require, write
 from torchweft.lowering.values import Value, filled, replaced
 
 aten = torch.ops.aten
@@ -92,10 +92,24 @@ def zeros(like: Expected | Value) -> Value:
     return filled(like.shape, ex.const(0, like.dtype))
 
 
+def _fills_view(b: Builder, op: Any, base: Value, value: Value, *args: Any) -> bool:
+    """Whether `value` has the shape of the view, which tracing a scatter does not check."""
+    try:
+        whole = torch.empty([*map(ix.hint, base.shape)], device="meta")
+        part = op(whole, *(arg if arg is None else b.sizes.hint(arg) for arg in args))
+    except (IndexError, RuntimeError):
+        return False
+    return part.shape == tuple(map(ix.hint, value.shape))
+
+
 def _register_view(view: Rule, op: Any, scatter: Any, backward: Any) -> None:
+    def put(b: Builder, *args: Any) -> Value:
+        require(_fills_view(b, op, *args))
+        return _scatter(b, view, *args, adds=False)
+
     RULES(op)(lambda b, *args: view(b, b.out.shape, *args))
     if scatter:
-        RULES(scatter)(lambda b, *args: _scatter(b, view, *args, adds=False))
+        RULES(scatter)(put)
     RULES(backward)(
         lambda b, grad, _, *args: _scatter(b, view, zeros(b.out), grad, *args, adds=not scatter)
     )
@@ -238,6 +252,7 @@ def _strided(b: Builder, shape: Shape, base: Value, strides: Any, offset: Any) -
         raise Declined
     memory = base.permute(order).reshape([base.count])
     steps, start = b.sizes.shape(strides), b.sizes.size(offset)
+    require(ix.hint(start + ix.span(shape, steps)) <= ix.hint(base.count))
     return memory.view(shape, lambda *at: [start + ix.flat_offset(at, steps)])
 
 

@@ -20,6 +20,7 @@ class Demand:
     evaluations: int = 0
     needs_memory: bool = False
     is_masked: bool = False
+    is_read_whole: bool = False
     order: list[int] | None = None
     """The order of dimensions in which a reader wants it stored."""
 
@@ -48,10 +49,21 @@ def _note_reads(reader: Stage, found: dict[Stage, Demand]) -> None:
             demand = found[read.stage]
             masks = [a for i in read.indices for a in ix.atoms(i) if isinstance(a, ix.Masked)]
             demand.is_masked |= is_masked or bool(masks)
+            demand.is_read_whole |= _reads_every_element(read)
             demand.evaluations += ix.hint(count)
             if read is root and isinstance(reader, Pinned | Contract | Attend):
                 demand.needs_memory = True
                 demand.order = _wanted_order(read, reader) or demand.order
+
+
+def _reads_every_element(read: ex.Read) -> bool:
+    shape = read.stage.shape
+    loops = {a for index in read.indices for a in ix.atoms(index) if isinstance(a, ix.Axis)}
+    return (
+        not ex.indirects(read.indices)
+        and ix.is_nonnegative(ix.product(loop.extent for loop in loops) - ix.product(shape))
+        and all(ix.bounds(i) == (0, n - 1) for i, n in zip(read.indices, shape, strict=True))
+    )
 
 
 def _wanted_order(read: ex.Read, reader: Stage) -> list[int] | None:
@@ -73,7 +85,7 @@ def should_inline(stage: Map, body: ex.Expr, demand: Demand) -> bool:
     if demand.needs_memory or len(nodes) > _LARGEST_INLINED:
         return False
     # A check must see every element, and none of the zeros that a masked load makes up.
-    if any(map(ex.can_fault, nodes)) and (demand.is_masked or demand.evaluations < count):
+    if any(map(ex.can_fault, nodes)) and (demand.is_masked or not demand.is_read_whole):
         return False
     streams = {
         (node.buffer, node.indices)

@@ -1,0 +1,125 @@
+"""Attention against eager, as one operator and spelled out, and what only looks like it."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from against_eager import Together, check, leaf
+from torch.nn import functional as F
+
+import torchweft
+
+sdpa = F.scaled_dot_product_attention
+
+
+def qkv(lead=(2, 3), rows=13, keys=19, depth=7, width=None, trained="qkv"):
+    shapes = (rows, depth), (keys, depth), (keys, width or depth)
+    return [
+        leaf(*lead, *shape).requires_grad_(name in trained)
+        for name, shape in zip("qkv", shapes, strict=True)
+    ]
+
+
+def spelled(q, k, v, bias=None, scale=0.3):
+    scores = q @ k.mT * scale
+    return (scores if bias is None else scores + bias).softmax(-1) @ v
+
+
+def test_the_operator():
+    mask = torch.rand(13, 19) > 0.5
+    mask[4] = False
+    cases = [
+        (partial(sdpa, is_causal=True), *qkv(rows=67, keys=131)),
+        (partial(sdpa, is_causal=True, scale=0.5), *qkv(rows=70, keys=9)),
+        (partial(sdpa, scale=0.0), *qkv()),
+        (partial(sdpa, scale=-0.5), *qkv()),
+        (sdpa, *qkv(), mask),
+        (sdpa, *qkv(), torch.randn(2, 1, 1, 19)),
+        (sdpa, *qkv(), torch.randn(13, 1)),
+        (sdpa, *qkv(), leaf(3, 13, 19)),
+        (sdpa, *qkv(lead=(3,), width=5), mask),
+        (sdpa, *qkv((1, 1), 1, 1, 1)),
+        (sdpa, *qkv(rows=1, trained="k")),
+        (sdpa, leaf(2, 4, 5, 7), leaf(1, 4, 9, 7), leaf(1, 4, 9, 7)),
+        (sdpa, leaf(2, 4, 5, 7), leaf(2, 1, 9, 7), leaf(2, 1, 9, 7)),
+        (partial(sdpa, enable_gqa=True), leaf(2, 6, 5, 7), leaf(2, 2, 9, 7), leaf(2, 2, 9, 7)),
+        (partial(sdpa, enable_gqa=True), leaf(2, 6, 5, 7), leaf(2, 2, 9, 7), leaf(2, 3, 9, 7)),
+    ]
+    assert not check(cases).fallbacks
+
+
+def test_spelled_out():
+    dead_row = torch.zeros(13, 19)
+    dead_row[2] = -math.inf
+    cases = [
+        *((spelled, *qkv(trained=trained)) for trained in ("qkv", "q", "k", "v", "qv")),
+        (spelled, *qkv(width=3), dead_row),
+        (spelled, *qkv(), torch.full((2, 1, 13, 19), torch.finfo().min)),
+        (spelled, *qkv(), torch.tensor(2.0)),
+        (spelled, *qkv(lead=(2, 3, 2)), torch.randn(3, 1, 1, 19)),
+        (spelled, *qkv((2,), 1, 1, 1)),
+        (spelled, leaf(2, 3, 5, 7), leaf(3, 9, 7), leaf(2, 1, 9, 4)),
+        (spelled, leaf(1, 3, 5, 7), leaf(1, 3, 9, 7), leaf(2, 3, 9, 4)),
+        (lambda x: spelled(x, x, x), leaf(2, 7, 7)),
+    ]
+    assert not check(cases).fallbacks
+
+
+def test_near_misses():
+    def twice(q, k, v):
+        p = (q @ k.mT).softmax(-1)
+        return p @ v, p
+
+    def scores_too(q, k, v):
+        scores = q @ k.mT
+        return (scores / 2).softmax(-1) @ v, scores
+
+    functions = [
+        twice,
+        scores_too,
+        lambda q, k, v: (q @ k.mT).softmax(-2) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).mT @ v,
+        lambda q, k, v: (q @ k.mT).mT.softmax(-1) @ v,
+        lambda q, k, v: v @ (q @ k.mT).softmax(-1),
+        lambda q, k, v: (q @ k.mT).softmax(-1).transpose(0, 1) @ v,
+        lambda q, k, v: (q @ k.mT).softmax(-1).detach() @ v,
+        lambda q, k, v: (q @ k.mT).add(v.detach(), alpha=2).softmax(-1) @ v,
+        lambda q, k, v: ((q @ k.mT + v.detach()) * 0.5).softmax(-1) @ v,
+        lambda q, k, v: (q @ k + k @ q).softmax(-1) @ v,
+        lambda q, k, v: (q @ k.mT + 1).softmax(-1) @ v,
+    ]
+    check([(f, *qkv((2, 2), 5, 5, 5)) for f in functions])
+
+
+def test_any_length_shares_one_compilation():
+    def cases(batch, rows, keys):
+        return [
+            (partial(sdpa, is_causal=True), *qkv((batch, 3), rows, keys)),
+            (spelled, *qkv((batch, 3), rows, keys), torch.randn(batch, 1, 1, keys)),
+        ]
+
+    together = Together(cases(2, 13, 19), dynamic=True)
+    for sizes in ((2, 13, 19), (5, 131, 70), (4, 2, 2)):
+        report = together.check(cases(*sizes))
+    assert report.compilations == 1
+
+
+@pytest.mark.parametrize(
+    "attend",
+    [
+        partial(sdpa, dropout_p=0.4, scale=1),
+        lambda q, k, v: F.dropout((q @ k.mT).softmax(-1), 0.4) @ v,
+    ],
+    ids=["operator", "spelled"],
+)
+def test_backward_drops_what_forward_dropped(attend):
+    q, k, _ = qkv(rows=37, keys=71)
+    v = torch.eye(71).repeat(2, 3, 1, 1).requires_grad_()
+    found = torchweft.compile(attend)(q, k, v)
+    kept = found != 0
+    expected = ((q @ k.mT).softmax(-1) * kept / 0.6) @ v
+    assert kept.float().mean().item() == pytest.approx(0.6, abs=0.02)
+    grad = torch.randn_like(found)
+    results = ((y, torch.autograd.grad(y, (q, k, v), grad)) for y in (found, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

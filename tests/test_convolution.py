@@ -1,0 +1,102 @@
+"""Convolution and pooling against eager, with every gradient."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+from against_eager import Together, check, leaf
+from torch.nn import functional as F
+
+
+def convolutions(dtype=torch.float32):
+    x = partial(leaf, dtype=dtype)
+    last = x(2, 7, 9, 5).detach().permute(0, 3, 1, 2).requires_grad_()
+    return [
+        (partial(F.conv1d, stride=3, padding=4, dilation=2), x(2, 3, 17), x(5, 3, 3), x(5)),
+        (partial(F.conv2d, stride=(2, 1), padding=(0, 3)), last, x(7, 5, 3, 2)),
+        (partial(F.conv2d, groups=2, stride=3), x(3, 6, 8, 7), x(10, 3, 2, 2), x(10)),
+        (partial(F.conv2d, groups=3, padding=1), x(1, 3, 5, 7), x(6, 1, 3, 3)),
+        (partial(F.conv2d, groups=19, stride=2, padding=2), x(2, 19, 6, 5), x(19, 1, 3, 3)),
+        (partial(F.conv2d, groups=5, padding=3, dilation=2), x(2, 5, 1, 4), x(5, 1, 1, 3), x(5)),
+        (partial(F.conv2d, stride=2, padding=1), x(2, 5, 3, 3), x(1, 5, 1, 1)),
+        (partial(F.conv3d, stride=(1, 2, 3), padding=1), x(1, 2, 4, 5, 7), x(3, 2, 2, 3, 1)),
+    ]
+
+
+def transposed_convolutions():
+    up1, up2 = F.conv_transpose1d, F.conv_transpose2d
+    return [
+        (partial(up1, stride=3, output_padding=2), leaf(2, 3, 7), leaf(3, 5, 2), leaf(5)),
+        (partial(up1, dilation=3, output_padding=2, padding=1), leaf(2, 3, 7), leaf(3, 5, 2)),
+        (partial(up1, stride=2, dilation=4, output_padding=3), leaf(2, 3, 5), leaf(3, 4, 2)),
+        (partial(up2, stride=2, padding=2, groups=2), leaf(2, 6, 5, 4), leaf(6, 5, 3, 4), leaf(10)),
+        (partial(up2, stride=2, output_padding=1, groups=5), leaf(1, 5, 1, 3), leaf(5, 1, 3, 3)),
+        (partial(F.conv_transpose3d, stride=(2, 1, 2)), leaf(2, 3, 2, 3), leaf(2, 3, 2, 2, 1)),
+        (partial(F.conv2d, padding="same"), leaf(3, 6, 5), leaf(4, 3, 3, 5)),
+        (F.conv2d, leaf(1, 1, 3, 3), leaf(1, 1, 3, 3), leaf(1)),
+    ]
+
+
+def test_convolutions():
+    assert not check(convolutions()).fallbacks
+
+
+def test_transposed_convolutions():
+    assert not check(transposed_convolutions()).fallbacks
+
+
+def test_convolutions_in_float64():
+    assert not check(convolutions(torch.float64)[1:5], 1e-10).fallbacks
+
+
+def test_bfloat16_convolutions_round_once():
+    x, w, b = (leaf(*shape, dtype=torch.bfloat16) for shape in ((2, 5, 7, 6), (3, 5, 3, 3), (3,)))
+    found = Together([(F.conv2d,)]).compiled([(x, w, b)])[0]
+    torch.testing.assert_close(found, F.conv2d(x.double(), w.double(), b.double()).bfloat16())
+
+
+def test_windows_of_any_size_share_one_compilation():
+    def cases(n, h, w):
+        return [
+            (partial(F.conv2d, stride=2, padding=1), leaf(n, 3, h, w), leaf(6, 3, 3, 3)),
+            (F.conv2d, leaf(n, 3, h, w), leaf(6, 3, 3, 3)),
+            (partial(F.conv_transpose2d, stride=2), leaf(n, 3, h, w), leaf(3, 6, 3, 3)),
+            (lambda x: F.max_pool2d(x, 3, 2, 1), leaf(n, 3, h, w)),
+            (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), leaf(n, 3, h, w)),
+        ]
+
+    together = Together(cases(2, 9, 11), dynamic=True)
+    for sizes in ((2, 9, 11), (5, 14, 8), (4, 7, 21)):
+        report = together.check(cases(*sizes))
+    assert report.compilations == 1
+
+
+def with_ties(*shape):
+    x = torch.randint(-2, 2, shape).float()
+    x.view(-1)[::11], x.view(-1)[3::7] = math.nan, -math.inf
+    return x.requires_grad_()
+
+
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_pooling(ceil_mode):
+    def pool(function, *args, **more):
+        return lambda x: function(x, *args, ceil_mode=ceil_mode, **more)
+
+    lowest = torch.full((1, 2, 5, 5), -math.inf, requires_grad=True)
+    cases = [
+        (pool(F.max_pool2d, 3, 2, 1, return_indices=True), with_ties(2, 5, 8, 7)),
+        (pool(F.max_pool2d, 2, 3, 1, 2, return_indices=True), with_ties(3, 9, 7)),
+        (pool(F.max_pool2d, 3, 2, 1, return_indices=True), lowest),
+        (pool(F.max_pool3d, (2, 1, 3), return_indices=True), with_ties(1, 2, 5, 3, 7)),
+        (pool(F.max_pool1d, 3, 2), leaf(2, 3, 10)),
+        (pool(F.avg_pool2d, 3, 2, 1), leaf(2, 5, 8, 6)),
+        (pool(F.avg_pool2d, (3, 2), (2, 3), 1, count_include_pad=False), leaf(5, 8, 6)),
+        (pool(F.avg_pool2d, 2, divisor_override=3), leaf(1, 1, 5, 7)),
+        (pool(F.avg_pool3d, 2, 3, 1), leaf(1, 2, 5, 4, 6)),
+        (
+            lambda x: F.interpolate(F.adaptive_avg_pool2d(x, (2, 3)), scale_factor=3),
+            leaf(2, 3, 4, 9),
+        ),
+    ]
+    assert not check(cases).fallbacks

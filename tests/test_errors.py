@@ -1,0 +1,82 @@
+"""What eager refuses, compiled code refuses with the same type of exception."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import torchweft
+
+X = torch.arange(60.0).view(3, 4, 5).sin()
+GOOD, TOO_LARGE, NEGATIVE = torch.tensor([[0, 1], [0, 7], [0, -9]])
+
+INDEXING = {
+    "index": lambda x, i: x[:, i],
+    "part of a gather": lambda x, i: x[i][0] * x,
+    "index_put": lambda x, i: x.index_put((i,), x[0], accumulate=True),
+    "index_select rows": lambda x, i: x.index_select(0, i),
+    "index_select columns": lambda x, i: x[0].index_select(1, i),
+    "index_add rows": lambda x, i: x.index_add(0, i, x[:2]),
+    "index_add middle": lambda x, i: x.index_add(1, i, x[:, :2]),
+    "index_copy": lambda x, i: x.index_copy(0, i, x[:2]),
+    "index_fill": lambda x, i: x.index_fill(2, i, 1.0),
+    "gather": lambda x, i: x[0].gather(1, i[None]),
+    "scatter": lambda x, i: x[0].scatter(0, i[None], 1.0),
+    "embedding": lambda x, i: F.embedding(i, x[0]),
+    "label": lambda x, i: F.cross_entropy(x[0, :2], i),
+    "divisor": lambda x, i: (i // ((i - 7) * (i + 9)))[:1].expand(9) + 1,
+}
+
+ARGUMENTS = {
+    "overflowing fill": lambda x, i: x.half().masked_fill(x > 0, -1e9),
+    "overflowing full": lambda x, i: torch.full_like(x, 300, dtype=torch.int8),
+    "overflowing bound": lambda x, i: i.to(torch.int8).clamp(-300, 300),
+    "product of two types": lambda x, i: x[0] @ x[0].t().bfloat16(),
+    "bias of another type": lambda x, i: torch.addmm(x[0, :, 0].double(), x[0], x[0].t()),
+    "norm of another type": lambda x, i: F.layer_norm(x, [5], x[0, 0].double()),
+    "float index": lambda x, i: x.index_select(0, i.float()),
+    "slices too wide": lambda x, i: x.index_add(0, i, x[:2].repeat(1, 1, 2)),
+    "values too narrow": lambda x, i: x.index_put((i,), x[:2, :, :3]),
+    "mask too small": lambda x, i: x.index_put((x[:1] > 0,), x[0, 0, 0]),
+    "too few labels": lambda x, i: F.nll_loss(x[None], i.expand(1, 4, 2)),
+    "slice too long": lambda x, i: x.slice_scatter(x, 0, 2),
+    "row too long": lambda x, i: x[0].select_scatter(x.flatten(), 0, 2),
+    "diagonal too long": lambda x, i: x[0].diagonal_scatter(x.flatten()),
+    "strides past the end": lambda x, i: (x + 1).as_strided((9, 9), (9, 1)) + 1,
+    "negative beta": lambda x, i: F.smooth_l1_loss(x, x + 1, beta=-1.0),
+    "alpha of zero": lambda x, i: F.celu(x, 0.0),
+}
+
+
+def assert_raises_like_eager(compiled, fn, *args):
+    with pytest.raises((IndexError, RuntimeError)) as expected:
+        fn(*args)
+    with pytest.raises(expected.type) as found:
+        compiled(*args)
+    assert found.type is expected.type
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_a_bad_index_raises_and_the_next_call_works(name):
+    fn = INDEXING[name]
+    compiled = torchweft.compile(fn, fullgraph=True)
+    for bad in (TOO_LARGE, NEGATIVE):
+        assert_raises_like_eager(compiled, fn, X, bad)
+    torch.testing.assert_close(compiled(X, GOOD), fn(X, GOOD))
+    assert not torchweft.explain(compiled).fallbacks
+
+
+@pytest.mark.parametrize("name", ARGUMENTS)
+def test_arguments_that_tracing_lets_through(name):
+    fn = ARGUMENTS[name]
+    assert_raises_like_eager(torchweft.compile(fn, fullgraph=True), fn, X, GOOD)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x, i: x[x > 9][i], lambda x, i: x[x > 9].index_add(0, i, x[0, 0, :2])],
+    ids=["gather", "scatter"],
+)
+def test_an_index_into_what_turns_out_empty(fn):
+    compiled = torchweft.compile(fn, fullgraph=True)
+    assert_raises_like_eager(compiled, fn, X, GOOD)
+    torch.testing.assert_close(compiled(X * 20, GOOD), fn(X * 20, GOOD))
