@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 
-from torchweft.capture.backend import Backend
+from torchweft.capture.scope import RecurrentBackend, under_autocast
 from torchweft.capture.step.compiled import CompiledStep
 from torchweft.core import private
 from torchweft.core.options import Options
@@ -23,8 +25,17 @@ def compile(
     fn_or_module: Any, *, dynamic: bool | None = None, fullgraph: bool = False, **options: Any
 ) -> Any:
     """`torch.compile(backend="weft")` that remembers what it compiled, for `explain`."""
-    backend = Backend(Options.parse(options))
-    compiled = torch.compile(fn_or_module, backend=backend, dynamic=dynamic, fullgraph=fullgraph)
+    if not callable(fn_or_module):
+        raise TypeError(f"expected a function or a module, not a {type(fn_or_module).__name__}")
+    parsed = Options.parse(options)
+    backend = RecurrentBackend(dataclasses.replace(parsed, precision=None))
+    compiled = private.optimize(backend, nopython=fullgraph, dynamic=dynamic)(fn_or_module)
+    if parsed.autocast_type:
+        compiled = under_autocast(compiled, parsed.autocast_type)
+    if isinstance(compiled, torch.nn.Module):
+        # A copy, or a module that was saved and loaded, is compiled afresh in the same way.
+        again = functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, **options)
+        vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (fn_or_module,))
     vars(compiled)[_RECORDS] = backend
     return compiled
 

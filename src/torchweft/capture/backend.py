@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,12 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
 
+from torchweft.capture import pieces
 from torchweft.capture.compiled import CompiledFunction, InputsOverlap
 from torchweft.capture.joint import Argument
+from torchweft.capture.repairs import repair
 from torchweft.capture.tracing import Tracer
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
@@ -26,6 +32,8 @@ from torchweft.core.registry import registry
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = str(Path(torch.__file__).parent)
 _OVERLAP = "an input that is written shares memory with another"
+_FORWARD_MODE = "forward-mode differentiation is on"
+_NOT_AS_TRACED = "PyTorch gave it a tensor of another layout or type than it foretold"
 
 
 def backend(
@@ -51,35 +59,68 @@ class Backend:
         self.compilations: list[Compilation] = []
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        lines = [line for node in graph.graph.nodes if (line := _user_line(node))]
-        compilation = Compilation(cause=f"a graph that starts at {lines[0] if lines else '?'}")
+        repair(graph)
+        compilation = Compilation(cause=_starting_line(graph))
+        self.compilations.append(compilation)
+        registry().compilations.append(compilation)
+        # Dynamo's examples know nothing of an autocast that only the backend applies.
+        if self.options.precision or not pieces.can_be_cut(graph):
+            return self._compile(graph, inputs, compilation)
+        for node in graph.graph.nodes:
+            is_call = node.op.startswith("call_") and node.target is not operator.getitem
+            if is_call and (reason := pieces.reason_for(node)):
+                compilation.forward.fallbacks.append(
+                    f"a call at {_user_line(node) or '?'}, as {reason}"
+                )
+        return pieces.cut(graph, functools.partial(self._compile_piece, compilation))
+
+    def _compile_piece(self, compilation: Compilation, graph: GraphModule) -> Callable[..., Any]:
+        examples = [*map(pieces.example_of, graph.graph.find_nodes(op="placeholder"))]
+        run, matches = self._compile(graph, examples, compilation), pieces.matcher(examples)
+
+        def checked(*args: Any) -> Any:
+            if matches(args):
+                return run(*args)
+            _list_fallback(graph, compilation, _NOT_AS_TRACED)
+            return graph(*args)
+
+        return checked
+
+    def _compile(
+        self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
+    ) -> Callable[..., Any]:
         program = _Program(graph, self.options)
-
-        def in_pytorch(reason: object) -> Callable[..., Any]:
-            entry = f"{compilation.cause}, because {reason}"
-            if entry not in compilation.forward.fallbacks:
-                compilation.forward.fallbacks.append(entry)
-            return program.eager
-
         try:
             fake_mode, arguments = _describe(graph, inputs)
             compiled = CompiledFunction(
                 program, arguments, fake_mode, self.options, compilation, compilation.forward
             )
         except Untraceable as cause:
-            return in_pytorch(cause)
-        finally:
-            self.compilations.append(compilation)
-            registry().compilations.append(compilation)
+            _list_fallback(graph, compilation, cause)
+            return program.eager
 
         def run(*args: Any) -> Any:
+            if forward_ad._current_level >= 0:  # Dynamo has no guard on it.
+                _list_fallback(graph, compilation, _FORWARD_MODE)
+                return program.eager(*args)
             try:
                 outputs = compiled(*args)
             except InputsOverlap:
-                return in_pytorch(_OVERLAP)(*args)
+                _list_fallback(graph, compilation, _OVERLAP)
+                return program.eager(*args)
             return program.nested(outputs)
 
         return run
+
+
+def _list_fallback(graph: GraphModule, compilation: Compilation, reason: object) -> None:
+    entry = f"{_starting_line(graph)}, because {reason}"
+    if entry not in compilation.forward.fallbacks:
+        compilation.forward.fallbacks.append(entry)
+
+
+def _starting_line(graph: GraphModule) -> str:
+    return f"a graph that starts at {next(filter(None, map(_user_line, graph.graph.nodes)), '?')}"
 
 
 def _user_line(node: Node) -> str | None:
@@ -90,8 +131,8 @@ def _user_line(node: Node) -> str | None:
 
 def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:
     """Dynamo's own examples have the symbolic sizes, which its guards are written in."""
-    if torch.autograd.forward_ad._current_level >= 0:
-        raise Untraceable("forward-mode differentiation is on")
+    if forward_ad._current_level >= 0:
+        raise Untraceable(_FORWARD_MODE)
     context = private.TracingContext.try_get()
     fake_mode = (
         context.fake_mode if context else private.FakeTensorMode(shape_env=private.ShapeEnv())
@@ -99,6 +140,8 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
     arguments = []
     for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value", real) if context else real
+        if isinstance(real, torch.ScriptObject):  # Dynamo's example is as its own trace left it.
+            example = private.maybe_to_fake_obj(fake_mode, real)
         if not isinstance(real, Tensor):
             arguments.append(Argument(example))
             continue
@@ -108,7 +151,7 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
         )
         if not is_plain and not private.is_traceable_wrapper_subclass(real):
             raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
-        numbers = [_float_of(user) for user in node.users]
+        numbers = [_number_of(user) for user in node.users]
         number = next((n for n in numbers if n is not None), None)
         arguments.append(Argument(example, real.requires_grad, real.is_leaf, number))
         if _hinted_layout(example) != _hinted_layout(real):
@@ -123,11 +166,15 @@ def _hinted_layout(tensor: Tensor) -> list[Any]:
     return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
 
 
-def _float_of(node: Node) -> Any:
-    """Dynamo passes a Python float as a tensor, which this node turns back into the float."""
+def _number_of(node: Node) -> Any:
+    """The number that this node reads from an input, if Dynamo's guards know it by a symbol.
+
+    That is how Dynamo passes a Python float.
+    """
     value = node.meta.get("example_value")
-    is_float = node.target == "item" and isinstance(value, torch.SymFloat) and value.node.has_hint()
-    return value if is_float else None
+    reads_input = node.target == "item" and [x.op for x in node.all_input_nodes] == ["placeholder"]
+    is_symbol = isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint()
+    return value if reads_input and is_symbol else None
 
 
 class _Program:
@@ -173,7 +220,7 @@ class _Interpreter(Interpreter):
         if line := _user_line(node):
             self._tracer.move_to(line)
         shape_env = self._tracer.recorder.fake_mode.shape_env
-        number = _float_of(node)
+        number = _number_of(node)
         if number is not None and number.node.shape_env is shape_env:
             return number
         result = super().run_node(node)
@@ -188,20 +235,9 @@ class _Interpreter(Interpreter):
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is not torch.ops.higher_order.tag_activation_checkpoint:
-            if isinstance(target, private.HigherOrderOperator) and target.name() in _HOLD_GRAPHS:
-                raise Untraceable(f"{target.name()} holds a graph of its own")
+        if target is not checkpoint:
+            if reason := pieces.why_in_pytorch(target, args, kwargs):
+                raise Untraceable(reason)
             return super().call_function(target, args, kwargs)
         with self._tracer.checkpoint():
             return _Interpreter(args[0], self._tracer).run(*args[1:])
-
-
-_HOLD_GRAPHS = (
-    "cond",
-    "while_loop",
-    "scan",
-    "associative_scan",
-    "map_impl",
-    "flex_attention",
-    "invoke_subgraph",
-)

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.capture import subclasses
+from torchweft.capture import batches, subclasses
 from torchweft.capture.backward import Backward
+from torchweft.capture.batches import Gradients
 from torchweft.capture.derivative import Replayable, Signature
 from torchweft.capture.joint import Argument, Function, trace_joint
 from torchweft.capture.overlap import OverlapCheck
@@ -159,17 +160,25 @@ class CompiledFunction:
             )
         return tuple(results)
 
-    def backward(self, ctx: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
-        joint, (slab, *saved) = self.joint, ctx.saved_tensors
+    def backward(self, ctx: Any, given: Gradients) -> Gradients:
+        gradients = self._gradients(ctx, ctx.saved_tensors, given)
+        if not private.backward_keeps_graph():
+            ctx.originals = None
+        return gradients
+
+    def _gradients(self, ctx: Any, kept: Sequence[Any], given: Gradients) -> Gradients:
+        joint, (slab, *saved) = self.joint, kept
         places = [k for k, n in enumerate(joint.differentiable) if given[n] is not None]
         tangents: list[Any] = [given[joint.differentiable[k]] for k in places]
+        if any(map(batches.is_batched, tangents)):
+            return batches.one_at_a_time(functools.partial(self._gradients, ctx, kept), given)
         is_as_traced = all(
             subclasses.Structure.of(tangent) == joint.tangent_structures[k]
             for k, tangent in zip(places, tangents, strict=True)
             if joint.has_subclasses or type(tangent) is not Tensor
         )
         if not places:
-            gradients: Sequence[Tensor | None] = [None] * len(joint.differentiated)
+            gradients: Gradients = [None] * len(joint.differentiated)
         elif torch.is_grad_enabled() or not is_as_traced:
             gradients = self._differentiate(ctx, tuple(places), tangents)
         else:
@@ -179,8 +188,6 @@ class CompiledFunction:
         by_argument: list[Tensor | None] = [None] * len(ctx.versions)
         for n, gradient in zip(joint.differentiated, gradients, strict=True):
             by_argument[n] = gradient
-        if not private.backward_keeps_graph():
-            ctx.originals = None
         return by_argument
 
     def _new_record(self) -> GraphRecord:

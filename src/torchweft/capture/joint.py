@@ -35,7 +35,7 @@ class Argument:
     requires_grad: bool = False
     is_leaf: bool = True
     number: Any = None
-    """Set for a tensor that stands for this symbolic float."""
+    """Set for a tensor that stands for this symbolic number."""
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,36 @@ _FOLLOW_THEIR_INPUT = {
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit_no_training,
     aten.native_group_norm,
+    aten.channel_shuffle,
+    aten.max_unpool2d,
+    aten.reflection_pad3d,
+    aten.replication_pad3d,
+    aten.roll,
 }
+# The result is laid out like that of any other pointwise operator.
+_POINTWISE = {
+    aten.copysign,
+    aten.div,
+    aten.floor_divide,
+    aten.native_dropout_backward,
+    aten.special_xlog1py,
+    aten.xlogy,
+}
+_CONTIGUOUS = aten.log_sigmoid_forward
 
 
 def as_in_eager(op: Any, args: Sequence[Any], result: Any) -> Any:
-    if getattr(op, "overloadpacket", None) not in _FOLLOW_THEIR_INPUT or not args[0].is_cpu:
+    packet = getattr(op, "overloadpacket", None)
+    if not (packet in _FOLLOW_THEIR_INPUT or packet in _POINTWISE or packet is _CONTIGUOUS):
         return result
-    first: Tensor = result[0]
-    return torch.empty_like(first, memory_format=suggest_memory_format(args[0])), *result[1:]
+    first = result[0] if isinstance(result, tuple) else result
+    if not first.is_cpu or any(argument.is_out for argument in op._schema.arguments):
+        return result
+    if packet in _POINTWISE:
+        operands = [x for x in args if isinstance(x, Tensor)]
+        first = torch.empty_like(aten.mul(operands[0], operands[-1]), dtype=first.dtype)
+    elif packet is _CONTIGUOUS or (packet is aten.roll and not any(args[2:])):
+        first = torch.empty_like(first, memory_format=torch.contiguous_format)
+    else:
+        first = torch.empty_like(first, memory_format=suggest_memory_format(args[0]))
+    return (first, *result[1:]) if isinstance(result, tuple) else first

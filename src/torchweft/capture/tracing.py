@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchweft.capture import subclasses
+from torchweft.capture.composites import EagerComposites
 from torchweft.capture.recorder import Recorder
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
@@ -92,9 +93,10 @@ class Tracer:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         fake_mode = self.recorder.fake_mode
+        composites = EagerComposites(self.recorder.options.eager_random)
         torch.clear_autocast_cache()
         try:
-            with fake_mode, private.enable_python_dispatcher(), self.recorder:
+            with fake_mode, private.enable_python_dispatcher(), self.recorder, composites:
                 yield
         except _CANNOT_BE_FAKED as error:
             raise Untraceable(_NEEDS_VALUES) from error

@@ -7,6 +7,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource
+from torch._functorch.autograd_function import autograd_function_apply
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch._guards import TracingContext
 from torch._higher_order_ops.effects import _get_effect as declared_effect
 from torch._higher_order_ops.effects import _register_effectful_op as declare_effect
@@ -44,6 +46,15 @@ profiler_range = torch._C._profiler._RecordFunctionFast
 increment_versions = torch._C._increment_version
 GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
 TensorGuards = torch._C._dynamo.guards.TensorGuards
+optimize = torch._dynamo.optimize
+allow_rnn = torch._dynamo.config._make_closure_patcher(allow_rnn=True)
+"""Lets Dynamo trace recurrent layers, until the function that it returns is called."""
+set_grad_enabled = torch._C._set_grad_enabled
+functorch = torch._C._functorch
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+enter_legacy_vmap = torch._C._vmapmode_increment_nesting
+leave_legacy_vmap = torch._C._vmapmode_decrement_nesting
+outside_innermost_transform = temporarily_pop_interpreter_stack
 TORCH_LIBRARY = torch._C.__file__
 
 
@@ -89,6 +100,7 @@ __all__ = [
     "TracingContext",
     "UnsupportedFakeTensorException",
     "UnsupportedOperatorException",
+    "autograd_function_apply",
     "declare_effect",
     "declared_effect",
     "decomposition_table",

@@ -1,0 +1,46 @@
+"""Functions that PyTorch's Python dispatcher, which symbolic sizes need, runs unlike eager."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchweft.capture import recurrent
+
+_DROPOUTS = (
+    torch.nn.functional.dropout,
+    torch.dropout,
+    torch.ops.aten.dropout,
+    torch.ops.aten.dropout.default,
+)
+
+
+class EagerComposites(TorchFunctionMode):
+    def __init__(self, eager_random: bool) -> None:
+        super().__init__()
+        self._eager_random = eager_random
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(func is dropout for dropout in _DROPOUTS) and not kwargs.get("inplace"):
+            return self._dropout(*args, **kwargs)
+        if func in recurrent.CELLS and not kwargs:
+            return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
+        return func(*args, **kwargs)
+
+    def _dropout(
+        self, input: Tensor, p: Any, train: bool = True, training: bool = True, inplace: Any = None
+    ) -> Tensor:
+        """The arguments have the names that any of the dropout functions gives them."""
+        if not 0 <= p <= 1:
+            raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
+        if not (train and training) or p == 0:
+            return input
+        if p == 1:
+            return input * input.new_zeros(())
+        if self._eager_random:
+            return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
+        return torch.dropout(input, p, True)

@@ -1,0 +1,90 @@
+"""Recurrent layers, unrolled into products and pointwise operators.
+
+PyTorch's own decompositions leave out the dropout between layers, and pick an operator with no
+gradient when only the weights need one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from torchweft.core.errors import Untraceable
+
+State = Sequence[Tensor]
+Cell = Callable[[Tensor, Tensor, State], State]
+"""The next state, from the input's part of the gates, the state's part, and the state."""
+
+
+def _lstm(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    admit, forget, candidate, emit = (from_input + from_state).chunk(4, -1)
+    memory = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * memory.tanh(), memory
+
+
+def _gru(from_input: Tensor, from_state: Tensor, state: State) -> State:
+    x, h = from_input.chunk(3, -1), from_state.chunk(3, -1)
+    reset, update = (x[0] + h[0]).sigmoid(), (x[1] + h[1]).sigmoid()
+    candidate = (x[2] + reset * h[2]).tanh()
+    return ((state[0] - candidate) * update + candidate,)
+
+
+CELLS: dict[Any, Cell] = {
+    torch.lstm: _lstm,
+    torch.gru: _gru,
+    torch.rnn_tanh: lambda from_input, from_state, state: ((from_input + from_state).tanh(),),
+    torch.rnn_relu: lambda from_input, from_state, state: ((from_input + from_state).relu(),),
+}
+
+
+def step_count(args: Sequence[Any]) -> Any:
+    """How many times a call runs its cell, or None where that depends on data."""
+    if _is_packed(args):
+        return None
+    x, _, _, _, layers, _, _, is_bidirectional, batch_first = args
+    return x.shape[int(batch_first)] * layers * (1 + is_bidirectional)
+
+
+def _is_packed(args: Sequence[Any]) -> bool:
+    return isinstance(args[3], list | tuple)
+
+
+def unrolled(cell: Cell, dropout: Callable[..., Tensor], *args: Any) -> tuple[Tensor, ...]:
+    if _is_packed(args):
+        raise Untraceable("the lengths of a packed sequence depend on data")
+    x, first, weights, has_biases, layers, p, is_training, is_bidirectional, batch_first = args
+    first = [first] if isinstance(first, Tensor) else first
+    directions = 1 + is_bidirectional
+    count = len(weights) // (layers * directions)
+    x = x.transpose(0, 1) if batch_first else x
+    if len(x) == 0:
+        raise Untraceable("a sequence is empty")
+    last: list[State] = []
+    for layer in range(layers):
+        x = dropout(x, p, is_training) if layer else x
+        outputs = []
+        for n in range(layer * directions, (layer + 1) * directions):
+            own = list(weights[n * count : (n + 1) * count])
+            own[2:2] = [] if has_biases else [None, None]
+            output, state = _sweep(cell, x, [s[n] for s in first], own, bool(n % directions))
+            outputs.append(output)
+            last.append(state)
+        x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
+    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
+
+
+def _sweep(
+    cell: Cell, x: Tensor, state: State, weights: Sequence[Any], is_reversed: bool
+) -> tuple[Tensor, State]:
+    input_weight, state_weight, input_bias, state_bias, *projection = weights
+    order, outputs = -1 if is_reversed else 1, []
+    for from_input in linear(x, input_weight, input_bias).unbind()[::order]:
+        state = cell(from_input, linear(state[0], state_weight, state_bias), state)
+        if projection:
+            state = linear(state[0], *projection), state[1]
+        outputs.append(state[0])
+    return torch.stack(outputs[::order]), state
