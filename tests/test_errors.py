@@ -80,3 +80,19 @@ def test_an_index_into_what_turns_out_empty(fn):
     compiled = torchweft.compile(fn, fullgraph=True)
     assert_raises_like_eager(compiled, fn, X, GOOD)
     torch.testing.assert_close(compiled(X * 20, GOOD), fn(X * 20, GOOD))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: x.slice_scatter(y, 0, 2),
+        lambda x, y: x.expand(3, -1).select_scatter(y.repeat(2)[:-3], 0, 1),
+        lambda x, y: x.index_put((x[2:].long() * 0,), y, accumulate=True),
+        lambda x, y: x.as_strided((y.shape[0] + 2,), (1,)) + 1,
+    ],
+    ids=["slice", "select", "index_put", "as_strided"],
+)
+def test_symbolic_sizes_that_fit_only_at_first(fn):
+    compiled, x = torchweft.compile(fn, dynamic=True), torch.randn(7)
+    torch.testing.assert_close(compiled(x, x[:5] * 2), fn(x, x[:5] * 2))
+    assert_raises_like_eager(compiled, fn, x, torch.randn(9))

@@ -49,6 +49,13 @@ class Sizes:
         symbols = getattr(source(size), "free_symbols", ())
         return any(symbol not in self._env.backed_var_to_val for symbol in symbols)
 
+    def guard_at_most(self, size: Size, limit: Size) -> bool:
+        """Whether `size <= limit`. A call that would answer otherwise is compiled anew."""
+        room = limit - size
+        if isinstance(room, int) or ix.is_nonnegative(room):
+            return ix.is_nonnegative(room)
+        return bool(self._env.evaluate_expr(sympy.Ge(source(room), 0), fallback_value=False))
+
     def at_least_zero(self, size: Size) -> Size:
         if isinstance(size, int):
             return max(size, 0)

@@ -131,7 +131,8 @@ class _Match:
             )
             _expect(_shape(scores) == kind.shape and self.bias.meta["type"].dtype is kind.dtype)  # type: ignore[arg-type, union-attr]
         scores, scale = _unscaled(scores)
-        self.scores: Any = _made_by(scores, _PRODUCT)
+        product: Any = _made_by(scores, _PRODUCT)
+        self.scores: Any = product
         _expect(self.scores and self.scores.meta["type"].dtype is kind.dtype)
         self.how = Attending(kind.shape[:-2], scale, softmax.target is aten._safe_softmax.default)
 
