@@ -14,13 +14,16 @@ from torchweft.capture.compiled import draw_seed
 from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.step import trees
 from torchweft.capture.step.inputs import Inputs
-from torchweft.capture.step.trace import ChangesState, StepTrace, Varying
+from torchweft.capture.step.precision import autocasting
+from torchweft.capture.step.stand_ins import Varying
+from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrace
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
+from torchweft.core.errors import CaptureError
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
-from torchweft.core.symbolic import SEED, Values
+from torchweft.core.symbolic import SEED, Values, evaluator
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.rematerialise import rematerialise
 from torchweft.pipeline import Handover, compile_graph
@@ -45,6 +48,8 @@ class _Program:
             trace.result_structure,
         )
         self._assigned, self._differentiated = trace.assigned, trace.differentiated
+        self._rebound = trace.rebound
+        self._late = [(name, f, evaluator(exprs)) for name, f, exprs in trace.scalars.late]
 
     def __call__(self, inputs: list[torch.Tensor], addresses: list[int], values: Values) -> Any:
         if self._draws:
@@ -53,10 +58,15 @@ class _Program:
         private.increment_versions(map(inputs.__getitem__, self._written))
         for name, position in self._late_items.items():
             values[name] = outputs[position].item()
+        for name, function, arguments in self._late:
+            values[name] = function(*arguments(values))
         results = [take(inputs, outputs, values) for take in self._parts]
         handed = iter([take(inputs, results, values) for take in self._outputs])
-        for slot in self._assigned:
-            slot.write(next(handed))
+        for slot, structure in self._assigned:
+            slot.write(next(handed) if structure is None else trees.unflatten(structure, handed))
+        if self._rebound:  # Two tensors may swap, so each value is pinned before any is assigned.
+            for n, value in [(n, next(handed).detach()) for n in self._rebound]:
+                inputs[n].data = value
         for n in self._differentiated:
             old, new = inputs[n].grad, next(handed)
             inputs[n].grad = new if old is None else old.add_(new)
@@ -85,7 +95,8 @@ class CompiledStep:
                 if not program.overlaps(addresses, values):
                     return program(inputs, addresses, values)
                 self._list(program.compilation, _OVERLAP)
-            result = self._step(*args, **kwargs)
+            with autocasting(self._owners, self._options.autocast_type):
+                result = self._step(*args, **kwargs)
             self._is_warm = True
             return result
 
@@ -104,6 +115,28 @@ class CompiledStep:
         compilation.forward.fallbacks += [fallback] if is_new else []
         return is_new
 
+    def _most_general_trace(
+        self, structure: trees.Structure, leaves: Sequence[Any], varying: Varying
+    ) -> StepTrace:
+        """Some code cannot work with a symbol: it is no key of a dictionary, for one."""
+        had_symbols = bool(varying)
+        try:
+            return self._trace(structure, leaves, varying)
+        except CaptureError as error:
+            if isinstance(error, ChangesState) or not had_symbols:
+                raise
+        return self._trace(structure, leaves, Varying())
+
+    def _trace(
+        self, structure: trees.Structure, leaves: Sequence[Any], varying: Varying
+    ) -> StepTrace:
+        """A trace that holds as a constant what it changes itself could serve only one call."""
+        arguments = self._step, self._owners, structure, leaves, varying, self._options
+        trace = StepTrace(*arguments)
+        overlooked = trace.stand_ins.overlooked(slot for slot, _ in trace.assigned)
+        varying.add(overlooked)
+        return StepTrace(*arguments) if overlooked else trace
+
     def _compile(self, structure: trees.Structure, leaves: Sequence[Any]) -> Any:
         """As `_find` does, or None for a call that is to run in PyTorch."""
         if not self._is_warm:
@@ -121,7 +154,9 @@ class CompiledStep:
         )
         first = "the arguments are nested in a new way" if self._compilations else "the first trace"
         try:
-            trace = StepTrace(self._step, self._owners, structure, leaves, varying, self._options)
+            trace = self._most_general_trace(structure, leaves, varying)
+        except StartsOptimizer:
+            return None
         except ChangesState:
             if self._has_just_run_eagerly:
                 raise

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from torchweft.capture.step.state import ATOMS, Members, Slot, State
+from torchweft.capture.step.state import Members, Slot, State, is_same
 from torchweft.runtime.identity import IdentityChecks
 
 
@@ -35,15 +35,6 @@ class SlotReader:
         except (AttributeError, LookupError, ValueError):
             return [slot.read() for slot in self.slots]
         return values
-
-
-def is_same(old: Any, new: Any) -> bool:
-    """Whether a trace could not tell the two apart."""
-    if old is new or type(old) is not type(new):
-        return old is new
-    if isinstance(old, tuple):
-        return len(old) == len(new) and all(map(is_same, old, new))
-    return isinstance(old, ATOMS) and repr(old) == repr(new)
 
 
 class Guards:

@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 from torch import Tensor
 
-from torchweft.capture.step.guards import Guards, SlotReader, is_same
+from torchweft.capture.step.guards import Guards, SlotReader
 from torchweft.capture.step.scalars import C_TYPES, is_number
-from torchweft.capture.step.state import Slot
-from torchweft.capture.step.trace import StepTrace, Varying
+from torchweft.capture.step.stand_ins import Varying
+from torchweft.capture.step.state import Slot, State, is_same
+from torchweft.capture.step.trace import StepTrace
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
-from torchweft.core.symbolic import Values, evaluator
+from torchweft.core.symbolic import Values, all_of, evaluator
 
 
 def _is_symbolic(number: Any) -> bool:
     return isinstance(number, sympy.Basic)
 
 
+def _replaceable(state: State, varying: Varying) -> list[list[Slot]]:
+    """The slots of each tensor that another like it may replace. Any other must stay itself."""
+    pinned = {id(slot.holder) for slot in state.slots} | state.in_tuples
+    holders = defaultdict(list)
+    for slot in state.slots:
+        if isinstance(slot.value, Tensor) and id(slot.value) not in pinned:
+            holders[id(slot.value)].append(slot)
+    return [
+        slots
+        for slots in holders.values()
+        if len(slots) == 1 or any(slot.identity in varying.slots for slot in slots)
+    ]
+
+
 class Inputs:
     def __init__(self, trace: StepTrace, leaves: Sequence[Any]) -> None:
-        state = trace.state
+        self._sort_leaves(trace, leaves)
+        replaceable = _replaceable(trace.state, trace.varying)
+        self._fetch = SlotReader([slots[0] for slots in replaceable])
+        self._twins = [(slots[0], twin) for slots in replaceable for twin in slots[1:]]
+        self._guard_tensors(trace, leaves)
+        self._prepare_numbers(trace)
+        passing = {*itertools.chain(*replaceable), *trace.stand_ins.followed}
+        # The guards of the tensors see to these, and faster.
+        flags = [s for s in trace.state.slots if s.is_attribute and s.key == "requires_grad"]
+        flags = [slot for slot in flags if isinstance(slot.holder, Tensor)]
+        self._guards = Guards(trace.state, {*passing, *trace.stand_ins.symbols, *flags})
+        self._settings = private.GlobalStateGuard()
+        for slot in passing:
+            slot.value = None  # A gradient from before the trace must not be kept alive.
+
+    def _sort_leaves(self, trace: StepTrace, leaves: Sequence[Any]) -> None:
         self._tensor_leaves = [n for n, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self._symbols = dict(enumerate(trace.argument_symbols))
         self._symbolic_leaves = [
@@ -36,29 +68,14 @@ class Inputs:
             for n, leaf in enumerate(leaves)
             if n not in self._tensor_leaves and n not in dict(self._symbolic_leaves)
         ]
-        # A tensor in just one slot may be replaced by another like it; any other must stay itself.
-        holders = Counter(id(slot.value) for slot in state.slots)
-        holders.update(id(slot.holder) for slot in state.slots)
-        self._fetch = SlotReader(
-            [
-                s
-                for s in state.slots
-                if isinstance(s.value, Tensor)
-                and holders[id(s.value)] == 1
-                and id(s.value) not in state.in_tuples
-            ]
-        )
+
+    def _guard_tensors(self, trace: StepTrace, leaves: Sequence[Any]) -> None:
+        state = trace.state
         fetched = [slot.value for slot in self._fetch.slots]
         replaceable = set(map(id, fetched))
         self._fixed = [
             tensor for tensor, _ in state.tensors.values() if id(tensor) not in replaceable
         ]
-        self._read_numbers = SlotReader(list(trace.symbolic_slots))
-        self._slot_symbols = [trace.symbolic_slots[slot] for slot in self._read_numbers.slots]
-        self._last_numbers: tuple[list[Any], Values] = [object()] * len(self._slot_symbols), {}
-        self._guards = Guards(state, {*self._fetch.slots, *trace.symbolic_slots})
-        self._settings = private.GlobalStateGuard()
-
         arguments = [leaves[n] for n in self._tensor_leaves]
         tensors = [*arguments, *self._fixed, *fetched]
         self._paths = [f"argument {n}" for n in self._tensor_leaves] + [
@@ -75,9 +92,11 @@ class Inputs:
         )
         places = {id(tensor): n for n, tensor in enumerate(tensors) if n >= len(arguments)}
         self._graph_inputs = [*range(len(arguments)), *(places[id(t)] for t in trace.state_tensors)]
-        for slot in self._fetch.slots:
-            slot.value = None  # A gradient from before the trace must not be kept alive.
 
+    def _prepare_numbers(self, trace: StepTrace) -> None:
+        self._read_numbers = SlotReader(list(trace.stand_ins.symbols))
+        self._slot_symbols = [trace.stand_ins.symbols[slot] for slot in self._read_numbers.slots]
+        self._last_numbers: tuple[list[Any], Values] = [object()] * len(self._slot_symbols), {}
         placeholders = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
         self._items = [
             (
@@ -87,11 +106,10 @@ class Inputs:
             )
             for name, nodes in trace.scalars.items
         ]
-        self._derived = [
-            (name, evaluator(expr), convert) for name, expr, convert in trace.scalars.derived
-        ]
+        self._derived = [(name, f, evaluator(exprs)) for name, f, exprs in trace.scalars.derived]
         self._expected = evaluator([numbers for _, numbers in self._symbolic_leaves])
-        self._conditions = trace.scalars.conditions()
+        self._facts = trace.scalars.conditions()
+        self._conditions = all_of([fact for fact, _ in self._facts])
 
     def __call__(self, leaves: Sequence[Any]) -> tuple[list[Tensor], list[int], Values] | None:
         """The graph's inputs, their addresses and the symbols' values; None after a change."""
@@ -101,20 +119,37 @@ class Inputs:
         if not (self._settings.check() and self._guards.hold()):
             return None
         tensors = self._tensors(leaves)
-        if not self._tensor_guards.check(*tensors) or (known := self._slot_values()) is None:
+        if not self._tensor_guards.check(*tensors) or (self._twins and self._parted()):
             return None
-        inputs, values = [*map(tensors.__getitem__, self._graph_inputs)], dict(known)
+        inputs = [*map(tensors.__getitem__, self._graph_inputs)]
         addresses = [*map(Tensor.data_ptr, inputs)]
+        try:
+            values = self._values(leaves, addresses)
+            if values is not None and self._conditions(values):
+                return inputs, addresses, values
+        except (ArithmeticError, ValueError):
+            pass  # A formula on a branch that this call does not take.
+        return None
+
+    def _values(self, leaves: Sequence[Any], addresses: list[int]) -> Values | None:
+        if (known := self._slot_values()) is None:
+            return None
+        values = known.copy()
         if self._symbolic_leaves and not self._bind_arguments(leaves, values):
             return None
         for name, read, places in self._items:
-            found = {read(addresses[n]).value for n in places}
-            values[name] = found.pop()
-            if found:
-                return None
-        for name, evaluate, convert in self._derived:
-            values[name] = convert(evaluate(values)).value
-        return (inputs, addresses, values) if self._conditions(values) else None
+            values[name] = value = read(addresses[places[0]]).value
+            for n in places[1:]:
+                if read(addresses[n]).value != value:
+                    return None
+        for name, function, arguments in self._derived:
+            values[name] = function(*arguments(values))
+        return values
+
+    def _parted(self) -> list[str]:
+        return [
+            f"{b.path} is no longer {a.path}" for a, b in self._twins if a.read() is not b.read()
+        ]
 
     def _tensors(self, leaves: Sequence[Any]) -> list[Any]:
         return [*map(leaves.__getitem__, self._tensor_leaves), *self._fixed, *self._fetch()]
@@ -156,25 +191,31 @@ class Inputs:
         for change in self._guards.changes():
             causes.append(f"{change.path if isinstance(change, Slot) else change} changed")
             if isinstance(change, Slot) and change.value is not None:
-                varying.slots[change.identity] = change
+                varying.add([change])
         for n in self._tensor_leaves:
             if isinstance(leaves[n], Tensor) and 2 * leaves[n].dim() == len(self._symbols[n]):
                 sizes = enumerate(zip(leaves[n].shape, self._symbols[n], strict=False))
                 varying.dims.setdefault(n, set()).update(d for d, (new, old) in sizes if new != old)
         tensors = self._tensors(leaves)
-        causes += [
+        causes += self._parted() + [
             f"{path} is no longer a tensor"
             for path, t in zip(self._paths, tensors, strict=True)
             if not isinstance(t, Tensor)
         ]
         if not causes:
             verdict = self._tensor_guards.check_verbose(*tensors, tensor_check_names=self._paths)
-            causes.append(
-                "a number left the range that a branch was traced for"
-                if verdict is True
-                else str(verdict)
-            )
-        return causes
+            causes.append(self._unmet(leaves, tensors) if verdict is True else str(verdict))
+        return list(dict.fromkeys(causes))
+
+    def _unmet(self, leaves: Sequence[Any], tensors: list[Tensor]) -> str:
+        with contextlib.suppress(ArithmeticError, ValueError):
+            values = self._values(leaves, [tensors[n].data_ptr() for n in self._graph_inputs])
+            if values is None:
+                return "the type of a number, a stride or an optimizer's count changed"
+            for fact, subject in self._facts:
+                if not all_of([fact])(values):
+                    return f"{subject} left the range that was traced"
+        return "a number left the range that was traced"
 
 
 def _bind(symbol: Any, number: Any, values: Values) -> bool:

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweft.capture.composites import EagerComposites
 from torchweft.capture.step.origins import Author, author_of_file, caller
+from torchweft.capture.step.shadows import Shadows
 from torchweft.capture.step.state import State
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
@@ -53,9 +55,17 @@ def _impurity(function: Any) -> str | None:
 class Observer:
     """`on_random_state(state, is_restored)` hears PyTorch's generator saved and restored."""
 
-    def __init__(self, state: State, on_random_state: Callable[[Tensor, bool], None]) -> None:
+    def __init__(
+        self,
+        state: State,
+        shadows: Shadows,
+        on_random_state: Callable[[Tensor, bool], None],
+        composites: EagerComposites,
+    ) -> None:
+        self._composites = composites
+        self._backwards: list[FrameType] = []
         self.user_code: list[CodeType] = []
-        self._state, self._on_random_state = state, on_random_state
+        self._state, self._shadows, self._on_random_state = state, shadows, on_random_state
         self._seen: set[tuple[CodeType, int]] = set()
         self._optimizer_frame: FrameType | None = None
         self._machinery_frame: FrameType | None = None
@@ -70,6 +80,9 @@ class Observer:
                 yield
         finally:
             sys.setprofile(previous)
+            self._shadows.lift()
+            while self._backwards:
+                self._leave_backward()
         if self._refusal:  # The step caught it.
             raise self._refusal
 
@@ -77,17 +90,26 @@ class Observer:
         if self._machinery_frame:
             if event == "return" and frame is self._machinery_frame:
                 self._machinery_frame = None
+                self._resume(frame.f_back)
             return
         try:
             if event == "call":
+                self._shadows.lift()
                 self._enter(frame)
+                self._shadows.cover(frame)
             elif event == "return":
                 self._leave(frame, arg)
+                self._resume(frame.f_back)
             elif event == "c_call":
                 self._check(frame, arg)
         except Untraceable as refusal:
             self._refusal = refusal
             raise
+
+    def _resume(self, frame: FrameType | None) -> None:
+        self._shadows.lift()
+        if frame:
+            self._shadows.cover(frame)
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
@@ -104,6 +126,10 @@ class Observer:
             raise Untraceable("the step seeds PyTorch's generator. Do that before the step")
         elif code.co_name == "_log" and code.co_filename.endswith("logging/__init__.py"):
             self._refuse_for_user(frame, f"writes to a log. {_OUTSIDE}")
+        elif code.co_name == "_engine_run_backward":
+            # PyTorch has set the mode aside, but a checkpoint must recompute as it first computed.
+            self._backwards.append(frame)
+            self._composites.__enter__()
         elif not self._optimizer_frame and code.co_filename.startswith(_OPTIMIZER_FOLDER):
             # Told that it is being compiled, an optimizer would branch on its step as a tensor.
             self._optimizer_frame = frame
@@ -113,8 +139,14 @@ class Observer:
         if frame is self._optimizer_frame:
             self._optimizer_frame = None
             private.set_compiling(True)
+        elif self._backwards and frame is self._backwards[-1]:
+            self._leave_backward()
         elif frame.f_code is torch.get_rng_state.__code__ and result is not None:
             self._on_random_state(result, False)
+
+    def _leave_backward(self) -> None:
+        self._backwards.pop()
+        self._composites.__exit__(None, None, None)
 
     def _check(self, frame: FrameType, function: Any) -> None:
         is_for_numpy = frame.f_code.co_name == "__array__"

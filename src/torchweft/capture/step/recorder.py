@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import sys
+import threading
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -30,6 +35,8 @@ class StepRecorder(Recorder):
         super().__init__(fake_mode, options, tracer)
         self.scalars, self.state, self.move_to = scalars, state, tracer.move_to
         self.real_inputs: dict[Node, Tensor] = {}
+        self.rebound: dict[int, Tensor] = {}
+        """By the `id` of a real tensor, the fake that was assigned to its `data`."""
         self._random_states: dict[int, tuple[Tensor, int, Node]] = {}
         self._roles: dict[int, Any] = {}
 
@@ -43,7 +50,33 @@ class StepRecorder(Recorder):
         finally:
             sys.setprofile(observer)
 
+    @contextlib.contextmanager
+    def catching_rebinds(self) -> Iterator[None]:
+        """No operator sees `tensor.data = fake`, which would ruin the user's tensor."""
+        plain, thread = inspect.getattr_static(Tensor, "data"), threading.get_ident()
+
+        def assign(tensor: Tensor, value: Tensor) -> None:
+            if threading.get_ident() != thread:
+                plain.__set__(tensor, value)
+            elif isinstance(tensor, private.FakeTensor):
+                plain.__set__(tensor, value.detach())
+            else:
+                self._rebind(tensor, value.detach())
+
+        with mock.patch.object(Tensor, "data", property(plain.__get__, assign)):
+            yield
+
+    def _rebind(self, tensor: Tensor, value: Tensor) -> None:
+        if TensorType.of(self.fake_of(tensor)) != TensorType.of(value):
+            raise Untraceable(
+                "the step assigns `data` of another shape, layout or type. Use `copy_`, "
+                "or do that outside the step"
+            )
+        self.rebound[id(tensor)] = value
+
     def fake_of(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self.rebound:
+            return self.rebound[id(tensor)]
         if isinstance(tensor, private.FakeTensor) or id(tensor) in self.lifted:
             return super().fake_of(tensor)
         if tensor.grad_fn is not None:

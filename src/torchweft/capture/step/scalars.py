@@ -12,16 +12,27 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import DimDynamic, StatelessSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    StatelessSymbolicContext,
+    guard_or_false,
+)
 
 from torchweft.core import private
-from torchweft.core.symbolic import Values, all_of, frozen
+from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
 
 aten = torch.ops.aten
 _ARITHMETIC: dict[Any, Any] = {
     aten.add: operator.add,
     aten.sub: operator.sub,
     aten.mul: operator.mul,
+    aten.div: operator.truediv,
+    aten.remainder: operator.mod,
+    aten.neg: operator.neg,
+    aten.reciprocal: lambda x: 1.0 / x,
+}
+_COMPARISONS: dict[Any, Any] = {
+    getattr(aten, name): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")
 }
 C_TYPES: dict[torch.dtype, Any] = {
     torch.bool: ctypes.c_bool,
@@ -29,6 +40,10 @@ C_TYPES: dict[torch.dtype, Any] = {
     torch.float64: ctypes.c_double,
     torch.int64: ctypes.c_int64,
 }
+
+
+Formula = tuple[str, Callable[..., Any], Any]
+"""A symbol, the function that gives its value, and the expressions of that function's arguments."""
 
 
 def is_number(value: Any) -> bool:
@@ -40,8 +55,12 @@ class Scalars:
         self.shape_env = private.ShapeEnv(duck_shape=True, specialize_zero_one=True)
         self.items: list[tuple[str, list[Node]]] = []
         """A symbol, and the one-element inputs that must all have its value."""
-        self.derived: list[tuple[str, Any, Callable[[Any], Any]]] = []
-        """A symbol, the expression that it is the value of, and how that is rounded."""
+        self.derived: list[Formula] = []
+        """Symbols that follow from the inputs."""
+        self.late: list[Formula] = []
+        """Symbols that follow from what the graph computes."""
+        self._origins: dict[str, set[str]] = {}
+        self._sizes: list[Any] = []
         self._shared: dict[Any, tuple[Any, list[Node]]] = {}
         self._rounded: dict[Any, Any] = {}
         self._count = 0
@@ -50,19 +69,45 @@ class Scalars:
         self._count += 1
         return private.LocalSource(f"value{self._count}")
 
-    def symbol(self, value: float) -> Any:
+    def symbol(self, value: float, *origins: str) -> Any:
+        """`origins` say, in the user's words, what it depends on."""
         env, source = self.shape_env, self._source()
         value = value if isinstance(value, int) else float(value)
         symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        self._origins[str(symbol)] = set(origins)
         create = env.create_symintnode if isinstance(value, int) else env.create_symfloatnode
         return create(symbol, hint=value, source=source)
 
-    def layout(self, tensor: Tensor, dims: Sequence[int]) -> tuple[Any, Any]:
-        """The shape and the strides, with symbols for `dims`. Equal sizes share a symbol."""
-        kinds = [DimDynamic.DUCK if d in dims else DimDynamic.STATIC for d in range(tensor.dim())]
+    def layout(self, tensor: Tensor, dims: Sequence[int], origin: str) -> tuple[Any, Any]:
+        """The shape and the strides, with symbols for `dims`. Sizes equal by chance stay apart."""
+        kinds = [
+            DimDynamic.DYNAMIC if d in dims else DimDynamic.STATIC for d in range(tensor.dim())
+        ]
         context = StatelessSymbolicContext(dynamic_sizes=kinds)  # type: ignore[var-annotated]
         create = self.shape_env.create_symbolic_sizes_strides_storage_offset
-        return create(tensor, self._source(), symbolic_context=context)[:2]
+        shape, strides, _ = create(tensor, self._source(), symbolic_context=context)
+        for symbol in map(frozen, (*shape, *strides)):
+            if isinstance(symbol, sympy.Symbol):
+                self._sizes.append(symbol)
+                self._origins[symbol.name] = {f"the shape of {origin}"}
+        return shape, strides
+
+    def apply(self, function: Callable[..., Any], numbers: Sequence[Any]) -> Any:
+        """A symbol for what `function` gives, which the host calls again for each step."""
+        exprs, env = [*map(frozen, numbers)], self.shape_env
+        if all(n.node.has_hint() for n in numbers if isinstance(n, SYMBOLIC_TYPES)):
+            today = [n.node.hint if isinstance(n, SYMBOLIC_TYPES) else n for n in numbers]
+            symbol, formulas = self.symbol(function(*today), *self._origins_of(exprs)), self.derived
+        else:
+            create = env.create_unbacked_symint if function is int else env.create_unbacked_symfloat
+            with env.ignore_fresh_unbacked_symbols():
+                symbol, formulas = create(), self.late
+        formulas.append((frozen(symbol).name, function, exprs))
+        return symbol
+
+    def _origins_of(self, exprs: Sequence[Any]) -> list[str]:
+        symbols = [s for expr in exprs for s in getattr(expr, "free_symbols", ())]
+        return sorted({origin for s in symbols for origin in self._origins.get(s.name, ())})
 
     def item(self, node: Any, real: Callable[[Node], tuple[Tensor, Any]]) -> Any:
         """The value of a one-element node, if the host can follow it from an input; else None.
@@ -82,13 +127,21 @@ class Scalars:
             return self._input(node, *real(node))
         if node.target is aten.clone.default:
             return self.item(node.args[0], real)
-        combine = _ARITHMETIC.get(getattr(node.target, "overloadpacket", None))
-        if not combine or node.kwargs or len(node.args) != 2 or kind.dtype is torch.bool:
+        packet = getattr(node.target, "overloadpacket", None)
+        dtype = _type_compared(node) if packet in _COMPARISONS else kind.dtype
+        combine = _ARITHMETIC.get(packet) or _COMPARISONS.get(packet)
+        if not combine or node.kwargs or len(node.args) > 2 or dtype in (None, torch.bool):
             return None
         operands = [self.item(arg, real) for arg in node.args]
-        if any(operand is None for operand in operands):
+        if any(x is None or isinstance(x, torch.SymBool) for x in operands):
             return None
-        return self._round(combine(*(self._round(x, kind.dtype) for x in operands)), kind.dtype)
+        operands = [self._round(x, dtype) for x in operands]
+        if packet in (aten.div, aten.reciprocal) and not guard_or_false(operands[-1] != 0):
+            return None
+        if packet is aten.remainder and not (type(operands[1]) is int and operands[1] > 0):
+            return None
+        result = combine(*operands)
+        return result if packet in _COMPARISONS else self._round(result, dtype)
 
     def _input(self, node: Node, tensor: Tensor, role: Any) -> Any:
         with private.disable_dispatch_modes():
@@ -97,7 +150,9 @@ class Scalars:
             return None
         key = role or node, tensor.dtype, value
         if key not in self._shared:
-            self._shared[key] = self.symbol(int(value) if isinstance(value, bool) else value), []
+            number = int(value) if isinstance(value, bool) else value
+            origin = f"the optimizer's `{role[1]}`" if role else "the value of a tensor"
+            self._shared[key] = self.symbol(number, origin), []
             self.items.append((frozen(self._shared[key][0]).name, self._shared[key][1]))
         symbol, nodes = self._shared[key]
         nodes += [] if node in nodes else [node]
@@ -111,17 +166,18 @@ class Scalars:
             return number
         key = frozen(number), dtype
         if key not in self._rounded:
-            self._rounded[key] = self.symbol(convert(number.node.hint).value)
-            self.derived.append((frozen(self._rounded[key]).name, frozen(number), convert))
+            self._rounded[key] = self.apply(lambda x: convert(x).value, [number])
         return self._rounded[key]
 
-    def conditions(self) -> Callable[[Values], bool]:
-        """Whether all that the trace assumed of the symbols holds."""
-        env = self.shape_env
-        facts = [guard.expr for guard in env.guards]
-        facts += [
-            symbol >= 2
-            for symbol in env.val_to_var.values()
-            if isinstance(symbol, sympy.Symbol) and symbol.is_positive
-        ]
-        return all_of(facts)
+    def conditions(self) -> list[tuple[Any, str]]:
+        """All that the trace assumed of the symbols, each with what it is about."""
+        facts = [size >= 2 for size in self._sizes] + [g.expr for g in self.shape_env.guards]
+        return [(fact, " or ".join(self._origins_of([fact])) or "a number") for fact in facts]
+
+
+def _type_compared(node: Node) -> Any:
+    """None unless the host would compare just as PyTorch does."""
+    dtypes = {arg.meta["type"].dtype for arg in node.all_input_nodes}
+    dtype = dtypes.pop()
+    is_promoted = dtype is torch.int64 and isinstance(node.args[1], float | torch.SymFloat)
+    return None if dtypes or is_promoted or dtype not in C_TYPES else dtype

@@ -14,7 +14,7 @@ Structure = tuple[type, tuple[Any, ...], tuple[Any, ...]] | None
 """The type, the keys and the structure of each child. A leaf has None."""
 
 
-def _children(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
+def children_of(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     if isinstance(value, tuple | list):
         return (), list(value)
     if isinstance(value, dict | UserDict):
@@ -27,7 +27,7 @@ def _children(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
 
 def flatten(value: Any, leaves: list[Any]) -> Structure:
     """Appends the leaves of `value`."""
-    if (found := _children(value)) is None:
+    if (found := children_of(value)) is None:
         leaves.append(value)
         return None
     return type(value), found[0], tuple(flatten(child, leaves) for child in found[1])

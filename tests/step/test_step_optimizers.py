@@ -1,0 +1,50 @@
+"""Stock optimizers are traced whole, and a schedule costs no compilation."""
+
+import pytest
+import torch
+from step_jobs import like_eager
+from torch import optim
+
+CASES = [
+    (optim.SGD, {"momentum": 0.9, "foreach": True, "maximize": True}),
+    (optim.SGD, {"momentum": 0.9, "dampening": 0.1, "fused": True}),
+    (optim.SGD, {"lr": "tensor", "weight_decay": 0.1}),
+    (optim.Adam, {"fused": True, "amsgrad": True, "maximize": True}),
+    (optim.Adam, {"lr": "tensor"}),
+    (optim.AdamW, {"foreach": True}),
+    (optim.RMSprop, {"centered": True, "foreach": True}),
+    (optim.Adagrad, {"lr_decay": 0.1}),
+    (optim.Adagrad, {"fused": True}),
+    (optim.NAdam, {"decoupled_weight_decay": True}),
+    (optim.RAdam, {}),
+    (optim.Adamax, {}),
+    (optim.Adadelta, {}),
+    (optim.ASGD, {}),
+    (optim.Rprop, {}),
+]
+
+
+@pytest.mark.parametrize(("kind", "settings"), CASES, ids=lambda x: getattr(x, "__name__", str(x)))
+def test_an_optimizer_with_groups_and_a_warm_up_from_zero(kind, settings):
+    def make(net):
+        rate = torch.tensor(0.01) if "lr" in settings else 0.01
+        groups = [{"params": [net[0].weight]}, {"params": [net[0].bias], "weight_decay": 0.1}]
+        return kind(groups, **settings | {"lr": rate})
+
+    def story(job):
+        schedule = optim.lr_scheduler.LambdaLR(job.optimizer, lambda n: abs(n - 1) % 5 / 2)
+        return [(job.train(1), schedule.step()) for _ in range(9)]
+
+    # RAdam takes another branch once its variance can be trusted.
+    report = like_eager(story=story, optimizer=make, most=2 if kind is optim.RAdam else 1)
+    assert report.fallbacks == []
+
+
+def test_a_scheduler_made_late_sees_that_the_optimizer_has_stepped(recwarn):
+    def story(job):
+        job.train()
+        schedule = optim.lr_scheduler.StepLR(job.optimizer, 1, 0.5)
+        return [(job.train(1), schedule.step()) for _ in range(4)]
+
+    like_eager(story=story, most=2)
+    assert not [w for w in recwarn if "lr_scheduler" in str(w.message)]
