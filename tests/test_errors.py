@@ -96,3 +96,12 @@ def test_symbolic_sizes_that_fit_only_at_first(fn):
     compiled, x = torchweft.compile(fn, dynamic=True), torch.randn(7)
     torch.testing.assert_close(compiled(x, x[:5] * 2), fn(x, x[:5] * 2))
     assert_raises_like_eager(compiled, fn, x, torch.randn(9))
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"),
+    [(lambda x: x & x, torch.float32), (torch.nn.functional.gelu, torch.int8)],
+)
+def test_an_operator_that_a_type_lacks_raises_as_in_eager(function, dtype):
+    with pytest.raises(NotImplementedError):
+        torchweft.compile(function)(torch.ones(3, dtype=dtype))

@@ -44,9 +44,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="weft")` calls."""
-    if mode not in (None, "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"):
-        raise ValueError(f"Weft has no mode {mode!r}")
-    return Backend(Options.parse(options or {}))(graph, inputs)
+    return Backend(Options.parse({"mode": mode, **(options or {})}))(graph, inputs)
 
 
 class Backend:

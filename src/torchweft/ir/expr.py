@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = "Expr | float"
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "signbit"})
+_ON_BITS = frozenset({"and", "or", "xor", "not", "shl", "shr", "truncdiv"})
+_ON_BOOLEANS = frozenset("select eq ne lt le add mul max min and or xor not".split())
+_ON_INTEGERS = _ON_BOOLEANS | _ON_BITS | set("sub neg abs floordiv fmod remainder pow".split())
+
+
+class UndefinedOperation(TypeError):
+    """The operation has no meaning for the type of its operands."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +142,9 @@ def const(value: float, dtype: DType) -> Expr:
 def apply(op: str, *operands: Operand) -> Expr:
     """Plain numbers take the type of the expressions beside them."""
     dtype = next(x.dtype for x in reversed(operands) if isinstance(x, Expr))
+    on_integers = _ON_BOOLEANS if dtype is DType.BOOL else _ON_INTEGERS
+    if (op in _ON_BITS) if dtype.is_float else (op not in on_integers):
+        raise UndefinedOperation(f"{op} of {dtype}")
     args = tuple(x if isinstance(x, Expr) else const(x, dtype) for x in operands)
     return Apply(DType.BOOL if op in PREDICATES else dtype, args, (), op)
 

@@ -78,7 +78,9 @@ class _Convolution:
         b, shape = self._b, (*self._outer, weight.shape[0])
         if self._is_depthwise(weight.shape):
             terms = lazy(
-                Expr.__mul__, self._windows.gather(x, 0), b.stored(self._per_channel(weight))
+                Expr.__mul__,
+                self._windows.gather_padded(self._b, x),
+                b.stored(self._per_channel(weight)),
             )
             return b.reduce("add", terms, self._tap_dims).reshape(shape)
         return _ungrouped(
@@ -124,7 +126,9 @@ class _Convolution:
 
     def weight_gradient(self, grad: Value, x: Value, shape: Shape) -> Value:
         if self._is_depthwise(shape):
-            terms = lazy(Expr.__mul__, self._windows.gather(x, 0), self._at_each_tap(grad))
+            terms = lazy(
+                Expr.__mul__, self._windows.gather_padded(self._b, x), self._at_each_tap(grad)
+            )
             total = self._b.reduce("add", terms, range(len(self._outer)))
             return total.permute([-1, *range(total.rank - 1)]).reshape(shape)
         grad = _matrices(_by_group(grad, self._groups), self._rows).permute([0, 2, 1])

@@ -15,6 +15,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, tensor_types
 from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
+from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape
 from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
@@ -90,7 +91,7 @@ class _Lowering:
         else:
             try:
                 self._lowered[node] = self._generated(node)
-            except Declined as reason:
+            except (Declined, UndefinedOperation) as reason:
                 self._lowered[node] = self._called(node, isinstance(reason, BetterInPyTorch))
 
     def pinned(self, node: Node, keeps_strides: bool = True, **fields: Any) -> Given | Pinned:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,18 +37,8 @@ def _affine(b: Builder, x: Value, weight: Maybe, bias: Maybe) -> Value:
     return b.stage((lazy(Expr.__add__, x, bias) if bias else x).to(b.out.dtype))
 
 
-def _statistics(b: Builder, x: Value, dims: Sequence[int], eps: Any) -> tuple[Value, Value]:
-    """The mean, and one over the standard deviation."""
-    centre = mean(b, x, dims)
-    floor = b.number(eps, x.dtype)
-    return centre, mean(b, squared_distance(x, centre), dims, lambda v: rsqrt(v + floor))
-
-
-def _input_gradient(
-    b: Builder, grad: Value, normal: Value, scale: Value, dims: Sequence[int]
-) -> Value:
-    drift, tilt = mean(b, grad, dims), mean(b, lazy(Expr.__mul__, grad, normal), dims)
-    return b.each(lambda g, n, s, d, t: (g - d - n * t) * s, grad, normal, scale, drift, tilt)
+def _input_gradient(grad: Expr, normal: Expr, scale: Expr, drift: Expr, tilt: Expr) -> Expr:
+    return (grad - drift - normal * tilt) * scale
 
 
 def _as_results(b: Builder, values: Sequence[Value], wanted: Sequence[bool] = ()) -> list[Maybe]:
@@ -62,23 +52,11 @@ def _as_results(b: Builder, values: Sequence[Value], wanted: Sequence[bool] = ()
     ]
 
 
-def _backward(
-    b: Builder, grad: Value, x: Value, stats: Sequence[Value], weight: Maybe, *dims: Sequence[int]
-) -> list[Value]:
-    """`dims` are those of the statistics, then those that share one parameter."""
-    normal = _standardised(x, *stats)
-    weighted = lazy(Expr.__mul__, grad, weight) if weight else grad
-    return [
-        _input_gradient(b, weighted, normal, stats[1], dims[0]),
-        b.reduce("add", lazy(Expr.__mul__, grad, normal), dims[1]),
-        b.reduce("add", grad, dims[1]),
-    ]
-
-
 @RULES(aten.native_layer_norm)
 def layer_norm(b: Builder, x: Value, shape: Any, weight: Maybe, bias: Maybe, eps: Any) -> Any:
     x, dims = x.widened, range(x.rank - len(shape), x.rank)
-    stats = _statistics(b, x, dims, eps)
+    centre, floor = mean(b, x, dims), b.number(eps, x.dtype)
+    stats = centre, mean(b, squared_distance(x, centre), dims, lambda v: rsqrt(v + floor))
     parameters = (_fitted(p, x.shape[dims.start :], x) for p in (weight, bias))
     return _as_results(b, [_affine(b, _standardised(x, *stats), *parameters), *stats])
 
@@ -89,34 +67,65 @@ def layer_norm_backward(b: Builder, grad: Value, x: Value, shape: Any, *rest: An
     x, outer = x.widened, x.rank - len(shape)
     stats = [_fitted(s, x.shape[:outer] + (1,) * len(shape), x) for s in (centre, scale)]
     weight = _fitted(weight, x.shape[outer:], x)
-    gradients = _backward(b, grad.widened, x, stats, weight, range(outer, x.rank), range(outer))
-    return _as_results(b, gradients, wanted)
+    grad, normal, dims = grad.widened, _standardised(x, *stats), range(outer, x.rank)
+    weighted = lazy(Expr.__mul__, grad, weight) if weight else grad
+    drift, tilt = mean(b, weighted, dims), mean(b, lazy(Expr.__mul__, weighted, normal), dims)
+    to_input = b.each(_input_gradient, weighted, normal, stats[1], drift, tilt)
+    sums = (
+        b.reduce("add", terms, range(outer)) for terms in (lazy(Expr.__mul__, grad, normal), grad)
+    )
+    return _as_results(b, [to_input, *sums], wanted)
 
 
-def _grouped(x: Value, groups: int) -> Value:
-    """As (batch, group, channel in the group, position)."""
-    per_group = ix.exact_quotient(x.shape[1], groups)
-    if per_group is None:
-        raise Declined
-    return x.widened.reshape((x.shape[0], groups, per_group, ix.product(x.shape[2:])))
+class _Groups:
+    """Passes over the data go channel by channel, as (batch, channel, position), so that they
+    vectorise in any layout. Only their small results are combined by group."""
+
+    def __init__(self, b: Builder, x: Value, groups: int) -> None:
+        width = ix.exact_quotient(x.shape[1], groups)
+        if width is None:
+            raise Declined
+        self._b, self._grouped = b, (x.shape[0], groups, width)
+        self.shape = (*x.shape[:2], ix.product(x.shape[2:]))
+
+    def combined(self, means: Value, finish: Callable[[Expr], Expr] = lambda m: m) -> Value:
+        return mean(self._b, means.reshape(self._grouped), [2], finish)
+
+    def spread(self, statistic: Value) -> Value:
+        each = statistic.reshape((*self._grouped[:2], 1)).expand(self._grouped)
+        return self._b.stored(each.widened).reshape((*self.shape[:2], 1))
 
 
 @RULES(aten.native_group_norm)
 def group_norm(b: Builder, x: Value, weight: Maybe, bias: Maybe, *rest: Any) -> Any:
-    *_, groups, eps = rest
-    x = _grouped(x, groups)
-    stats = _statistics(b, x, (2, 3), eps)
-    parameters = (_fitted(p, (*x.shape[1:3], 1), x) for p in (weight, bias))
-    return _as_results(b, [_affine(b, _standardised(x, *stats), *parameters), *stats])
+    groups = _Groups(b, x, rest[-2])
+    x = x.widened.reshape(groups.shape)
+    floor = b.number(rest[-1], x.dtype)
+    centre = groups.combined(mean(b, x, [2]))
+    centres = groups.spread(centre)
+    scale = groups.combined(mean(b, squared_distance(x, centres), [2]), lambda v: rsqrt(v + floor))
+    y = _affine(b, _standardised(x, centres, groups.spread(scale)), *_per_channel(x, weight, bias))
+    return _as_results(b, [y, centre, scale])
 
 
 @RULES(aten.native_group_norm_backward)
 def group_norm_backward(b: Builder, grad: Value, x: Value, *rest: Any) -> Any:
-    centre, scale, weight, *_, groups, wanted = rest
-    grad, x = _grouped(grad, groups), _grouped(x, groups)
-    stats = [_fitted(s, (*x.shape[:2], 1, 1), x) for s in (centre, scale)]
-    weight = _fitted(weight, (*x.shape[1:3], 1), x)
-    return _as_results(b, _backward(b, grad, x, stats, weight, (2, 3), (0, 3)), wanted)
+    centre, scale, weight, *_, count_of_groups, wanted = rest
+    groups = _Groups(b, x, count_of_groups)
+    grad, x = grad.widened.reshape(groups.shape), x.widened.reshape(groups.shape)
+    (weight,), scale = _per_channel(x, weight), groups.spread(scale)
+    normal = _standardised(x, groups.spread(centre), scale)
+
+    def weighted(value: Value) -> Value:
+        return lazy(Expr.__mul__, value, weight) if weight else value
+
+    sums = [b.reduce("add", terms, [2]) for terms in (lazy(Expr.__mul__, grad, normal), grad)]
+    tilt, drift = (
+        groups.spread(groups.combined(weighted(total), lambda m: m / count(b, x, [2])))
+        for total in sums
+    )
+    to_input = b.each(_input_gradient, weighted(grad), normal, scale, drift, tilt)
+    return _as_results(b, [to_input, *(b.reduce("add", total, [0]) for total in sums)], wanted)
 
 
 def _per_channel(x: Value, *values: Maybe) -> list[Any]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Index, Shape
 from torchweft.lowering.builder import Builder, Declined, write
 from torchweft.lowering.values import Value, filled
+from torchweft.lowering.views import placed
 
 
 def per_dim(setting: int | Sequence[int], rank: int) -> list[int]:
@@ -55,6 +56,19 @@ class Windows:
             return ex.select(self.is_inside(at[:-1]), value, fill)
 
         return Value((x.shape[0], *self.places, *self.taps, x.shape[-1]), x.dtype, element)
+
+    def gather_padded(self, b: Builder, x: Value) -> Value:
+        """Like `gather` with zeros, from a padded copy that no load needs a mask for."""
+        last = self.covered([extent - 1 for extent in self.places + self.taps])
+        room = (
+            x.shape[0],
+            *(end + 1 + pad for end, pad in zip(last, self.padding, strict=True)),
+            x.shape[-1],
+        )
+        padded = b.stored(
+            placed(x, room, (0, *self.padding, 0), filled(room, ex.const(0, x.dtype)))
+        )
+        return replace(self, extents=room[1:-1], padding=[0] * self.rank).gather(padded, 0)
 
     def scatter(self, b: Builder, windows: Value) -> Value:
         """The sum of all that the windows hold for each element."""

@@ -56,7 +56,8 @@ def tune(
         for key, kernels in alike.items()
         if cycles[key] * len(kernels) >= least and cycles[key] > 3 * machine.launch_cycles
     ]
-    code, tuned = Code(functions, library, {}), {}
+    code = Code(functions, library, {})
+    tuned: dict[Kernel, Kernel] = {}
     for key in tqdm(heavy, "Weft is tuning", unit="kernel", leave=False, disable=None):
         stretch = _remembered(key, lambda: _Bench(alike[key][0], code, machine).best(level))  # noqa: B023
         tuned |= {kernel: replace(kernel, stretch=stretch) for kernel in alike[key]}

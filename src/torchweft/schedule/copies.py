@@ -72,7 +72,8 @@ class _Elider:
             is_safe = source not in self._handed_out and self._may_overwrite(target, source)
         else:
             is_dead = not self._later(self._reads[source], at) and source not in self._handed_out
-            is_safe = is_dead or not self._later(self._writes[target], at)
+            is_first_write = self._writes[target][0] == at
+            is_safe = is_first_write and (is_dead or not self._later(self._writes[target], at))
         if is_safe:
             self._merge(source, target, at)
         return is_safe

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -12,6 +13,8 @@ from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import Nest, Running, Scatter, Store
 from torchweft.ir.simplify import tidied
 from torchweft.ir.stages import Origin
+
+_ENOUGH_ROWS = 256
 
 
 class Role(Enum):
@@ -162,7 +165,11 @@ def scatter_nest(
 ) -> Nest:
     """Cut by its leading parallel loops if it has any, and otherwise by the destination `owner`."""
     loops = _split(_Loops(extents, tuple(roles), store, owner[0]))
-    loops = _joined(loops, range(len(loops.extents)))
+    # Parallel loops may go anywhere. The fastest in memory goes innermost, to be the vector's.
+    order = list(range(len(loops.extents)))
+    target = loops.store.target.indices[0]
+    is_contiguous = {n: loops.roles[n] is Role.PARALLEL and step_of(target, n) == 1 for n in order}
+    loops = _joined(loops, sorted(order, key=is_contiguous.__getitem__))
     extents, vector = loops.extents or (1,), max(len(loops.extents) - 1, 0)
     leading = (*loops.roles, Role.SERIAL).index(Role.SERIAL)
     sweep = _cuttable(range(leading), vector)
@@ -205,6 +212,8 @@ def folding_nest(
             along, across, key=lambda n: min(sizes[n], lanes) * (4 if steps[n] == 1 else 1)
         )
     results, terms = ix.product(sizes[:outer]), ix.product(sizes[outer:])
+    # Then the innermost loop stays whole, and no step of it has to divide its counter.
+    has_rows_outside = math.prod(sizes[outer:-1]) >= _ENOUGH_ROWS
     rows_are_folded = max(steps[outer:], default=0) > max(steps[:outer], default=0)
     is_split = not is_scan and should_split(
         ix.hint(results), ix.hint(terms), rows_are_folded and vector < outer
@@ -213,7 +222,9 @@ def folding_nest(
         origins=(origin,),
         extents=loops.extents,
         stores=(loops.store,),
-        sweep=_cuttable(range(outer, len(sizes)) if is_split else range(outer), vector),
+        sweep=_cuttable(
+            range(outer, len(sizes) - has_rows_outside) if is_split else range(outer), vector
+        ),
         vector=vector,
         folded=len(sizes) - outer,
     )

@@ -192,9 +192,11 @@ class _Realiser:
 
     def _update(self, stage: stages.Update) -> None:
         base = None if stage.base is None else self._resolved(stage.base)
-        view = self._allocate(
-            stage, self._resolved(stage.writes[0].value) if base is None else base
+        first = stage.writes[0]
+        follows_values = base is None or (
+            isinstance(base, ex.Const) and len(first.extents) == len(stage.shape)
         )
+        view = self._allocate(stage, self._resolved(first.value) if follows_values else base)
         if base is not None:
             self.steps += self._fill(stage.origin, view, base)
         for write in stage.writes:
