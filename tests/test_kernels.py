@@ -188,4 +188,6 @@ def test_16_bit_products_go_to_the_library_where_there_are_matrix_units(monkeypa
 
 
 def test_a_write_that_covers_its_base_is_not_overwritten_by_that_base():
-    check(lambda h, w: h[0] @ w, leaf(1, 64, 64), leaf(64, 64))
+    h, w = leaf(1, 64, 64), leaf(64, 64)
+    found = torch.autograd.grad(torchweft.compile(lambda h, w: h[0] @ w)(h, w).sum(), h)[0]
+    torch.testing.assert_close(found, w.sum(1).expand_as(h))
