@@ -46,7 +46,12 @@ class Handover:
 
 
 def compile_graph(
-    graph: Graph, sizes: Sizes, handover: Handover, options: Options, record: GraphRecord
+    graph: Graph,
+    sizes: Sizes,
+    handover: Handover,
+    options: Options,
+    record: GraphRecord,
+    uses_libraries: bool = True,
 ) -> Executable:
     processor = host_processor()
     lanes = processor.vector_bits // 32
@@ -63,7 +68,7 @@ def compile_graph(
         graph = rewrite(graph)
         record.trace(rewrite.__name__, partial(show_graph, graph))
 
-    stages = lower(graph, sizes, handover.saved, handover.strides)
+    stages = lower(graph, sizes, handover.saved, handover.strides, uses_libraries)
     record.trace("lower", partial(show_pipeline, stages))
     verify_pipeline(stages)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import re
@@ -24,6 +23,7 @@ from torchweft.capture.joint import Argument
 from torchweft.capture.repairs import repair
 from torchweft.capture.tracing import Tracer
 from torchweft.core import private
+from torchweft.core.devices import autocast
 from torchweft.core.errors import Untraceable
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
@@ -183,15 +183,8 @@ class _Program:
         self._structure: Any = None
         self._is_flat = False
 
-    def _autocast(self) -> Any:
-        return (
-            torch.autocast("cpu", self._autocast_type)
-            if self._autocast_type
-            else contextlib.nullcontext()
-        )
-
     def __call__(self, tracer: Tracer, inputs: Sequence[Any]) -> Sequence[Any]:
-        with self._autocast():
+        with autocast(self._autocast_type):
             outputs = _Interpreter(self._graph, tracer).run(*inputs, enable_io_processing=False)
         flat, self._structure = tree_flatten(outputs)
         self._is_flat = (
@@ -205,7 +198,7 @@ class _Program:
         return tuple(outputs) if self._is_flat else tree_unflatten(outputs, self._structure)
 
     def eager(self, *args: Any) -> Any:
-        with self._autocast():
+        with autocast(self._autocast_type):
             return self._graph(*args)
 
 

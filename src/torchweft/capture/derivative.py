@@ -5,6 +5,7 @@ It runs the function again, with the same random numbers and no effects, and dif
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from torchweft.capture.joint import Argument, Function, Joint
 from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
+from torchweft.core.devices import autocast_devices
 
 
 @dataclass(frozen=True)
@@ -25,14 +27,15 @@ class Replayable:
 
     function: Function
     is_grad_enabled: bool
-    autocast_type: torch.dtype | None
+    autocasts: list[tuple[str, torch.dtype, bool]]
 
     @classmethod
     def here(cls, function: Function) -> Replayable:
-        autocast_type = (
-            torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        )
-        return cls(function, torch.is_grad_enabled(), autocast_type)
+        autocasts = [
+            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
+            for device in autocast_devices()
+        ]
+        return cls(function, torch.is_grad_enabled(), autocasts)
 
     def derivative(self, joint: Joint, places: Sequence[int], creates_graph: bool) -> Function:
         """It takes the arguments, the results of effects, and then a tangent for each place."""
@@ -45,9 +48,11 @@ class Replayable:
                 inputs = [x.clone() if n in written else x for n, x in enumerate(args[:count])]
             with (
                 torch.set_grad_enabled(self.is_grad_enabled),
-                torch.autocast("cpu", self.autocast_type, enabled=self.autocast_type is not None),
                 tracer.recorder.effects.replaying(remembered),
+                contextlib.ExitStack() as modes,
             ):
+                for autocast in self.autocasts:
+                    modes.enter_context(torch.autocast(*autocast))
                 outputs = self.function(tracer, inputs)
             results = [
                 joint.results[joint.differentiable[k]].among(inputs, outputs) for k in places

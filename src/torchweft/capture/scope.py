@@ -10,6 +10,7 @@ import torch
 
 from torchweft.capture.backend import Backend
 from torchweft.core import private
+from torchweft.core.devices import autocast
 
 
 class _AllowingRecurrentLayers:
@@ -39,7 +40,7 @@ def under_autocast(compiled: Any, dtype: torch.dtype) -> Any:
 def _autocasting(function: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
     @functools.wraps(function, updated=())  # Dynamo would unwrap a function with its attributes.
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", dtype):
+        with autocast(dtype):
             return function(*args, **kwargs)
 
     return call

@@ -85,8 +85,8 @@ class Builder:
     is_repeat: bool
     """Whether it computes again what a forward has computed."""
 
-    def __init__(self, sizes: Sizes) -> None:
-        self.sizes = sizes
+    def __init__(self, sizes: Sizes, uses_libraries: bool) -> None:
+        self.sizes, self.uses_libraries = sizes, uses_libraries
         self.steps: list[stages.Stage | stages.Call] = []
         self._numbers = itertools.count()
         self._host_scalars: dict[Any, stages.Stage] = {}

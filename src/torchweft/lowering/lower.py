@@ -31,9 +31,11 @@ aten = torch.ops.aten
 _TAKE_EMPTY_OPERANDS = (aten.cat.default, aten.native_batch_norm_backward.default)
 
 
-def lower(graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape]) -> Pipeline:
+def lower(
+    graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape], uses_libraries: bool
+) -> Pipeline:
     """`input_strides` overrides eager's for the inputs whose layout a forward chose."""
-    lowering = _Lowering(sizes)
+    lowering = _Lowering(Builder(sizes, uses_libraries))
     inputs = tuple(
         lowering.placeholder(node, input_strides.get(n))
         for n, node in enumerate(aten_graph.placeholders(graph))
@@ -72,8 +74,8 @@ def _without_identity(value: Value) -> Value:
 
 
 class _Lowering:
-    def __init__(self, sizes: Sizes) -> None:
-        self.builder = Builder(sizes)
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
         self._lowered: dict[Node, Any] = {}
 
     def placeholder(self, node: Node, strides: Shape | None) -> Given:

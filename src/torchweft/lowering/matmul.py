@@ -9,7 +9,6 @@ import torch
 from torchweft.ir import index as ix
 from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
-from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Size
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Rules, require
@@ -43,17 +42,17 @@ def contract(b: Builder, left: Value, right: Value) -> Value:
     return Value.of(b.add(stages.Contract, shape, left.dtype, *fields))
 
 
-def leave_to_matrix_units(dtype: DType, multiplications: Size) -> None:
+def leave_to_matrix_units(b: Builder, dtype: DType, multiplications: Size) -> None:
     """PyTorch's library multiplies 16-bit matrices on AMX, which vector code cannot rival."""
     has_units = torch.cpu.get_capabilities().get(_MATRIX_UNITS.get(dtype, ""))
-    if has_units and ix.hint(multiplications) >= _FEWEST_FOR_MATRIX_UNITS:
+    if b.uses_libraries and has_units and ix.hint(multiplications) >= _FEWEST_FOR_MATRIX_UNITS:
         raise BetterInPyTorch
 
 
 def _product(b: Builder, left: Value, right: Value) -> Value:
     """A vector on the left is a row, and on the right a column."""
     require(left.dtype is right.dtype and left.dtype is not DType.BOOL)
-    leave_to_matrix_units(left.dtype, ix.product(b.out.shape) * left.shape[-1])
+    leave_to_matrix_units(b, left.dtype, ix.product(b.out.shape) * left.shape[-1])
     left = left.reshape((1,) * (3 - left.rank) + left.shape)
     right = right.reshape((1, *right.shape, 1)[:3] if right.rank < 3 else right.shape)
     return contract(b, left, right).reshape(b.out.shape)

@@ -40,7 +40,8 @@ class Executable:
     def __init__(
         self, program: Program, code: Code, machine: Machine, packed_inputs: Sequence[int]
     ) -> None:
-        self.program, self.packed_outputs = program, _packable_outputs(program)
+        self.program, self.code, self.machine = program, code, machine
+        self.packed_outputs = _packable_outputs(program)
         slabs = (
             [program.inputs[n].buffer for n in packed_inputs],
             [program.outputs[n].buffer for n in self.packed_outputs],

@@ -13,8 +13,8 @@ import torch
 from torchweft.capture.compiled import draw_seed
 from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.step import trees
+from torchweft.capture.step.adapted import adapted
 from torchweft.capture.step.inputs import Inputs
-from torchweft.capture.step.precision import autocasting
 from torchweft.capture.step.stand_ins import Varying
 from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrace
 from torchweft.core import graph as aten_graph
@@ -95,7 +95,7 @@ class CompiledStep:
                 if not program.overlaps(addresses, values):
                     return program(inputs, addresses, values)
                 self._list(program.compilation, _OVERLAP)
-            with autocasting(self._owners, self._options.autocast_type):
+            with adapted(self._owners, self._options):
                 result = self._step(*args, **kwargs)
             self._is_warm = True
             return result

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from torchweft.core.devices import autocast
+
 
 @contextlib.contextmanager
 def autocasting(owners: Sequence[Any], dtype: torch.dtype | None) -> Iterator[None]:
@@ -25,7 +27,7 @@ def autocasting(owners: Sequence[Any], dtype: torch.dtype | None) -> Iterator[No
                 return forward(*args, **kwargs)
             is_inside = True
             try:
-                with torch.autocast("cpu", dtype):
+                with autocast(dtype):
                     return forward(*args, **kwargs)
             finally:
                 is_inside = False

@@ -18,9 +18,9 @@ from torch.utils._pytree import tree_leaves
 from torchweft.capture.boundary import Boundary, Take, plain_results
 from torchweft.capture.composites import EagerComposites
 from torchweft.capture.step import blame, trees
+from torchweft.capture.step.adapted import adapted
 from torchweft.capture.step.changes import HANDED_TYPES, Changes, undo
 from torchweft.capture.step.observer import Observer
-from torchweft.capture.step.precision import autocasting
 from torchweft.capture.step.recorder import StepRecorder
 from torchweft.capture.step.scalars import Scalars, is_number
 from torchweft.capture.step.shadows import Shadows
@@ -75,7 +75,7 @@ class StepTrace:
                 self.state.reach(step, "step")
                 self.arguments = [self._argument(n, leaf) for n, leaf in enumerate(leaves)]
                 self.argument_symbols = [_numbers_of(argument) for argument in self.arguments]
-                with autocasting(owners, options.autocast_type):
+                with adapted(owners, options):
                     results = self._run(step, structure)
             finally:
                 changes = undo(self.state, self.stand_ins.values)
@@ -192,6 +192,9 @@ class StepTrace:
         inputs = [x for x in self.arguments if isinstance(x, Tensor)]
         inputs += (fake for _, fake in recorder.lifted.values())
         boundary = Boundary(inputs, handed, storages)
+        self.handed_numbers = {
+            n: frozen(x) for n, x in enumerate(handed) if not isinstance(x, Tensor)
+        }
         input_storages = self._storages_of(inputs)
         self.written = [n for n, storage in enumerate(input_storages) if storage.is_written]
         for storage in map(input_storages.__getitem__, self.written):
