@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
-LAYERS = "core ir lowering passes schedule runtime targets pipeline capture report _api __init__"
+LAYERS = "core descriptors ir lowering passes schedule runtime targets pipeline capture report _api __init__"
 
 
 def imports_of(file):
