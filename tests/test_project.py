@@ -10,7 +10,10 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
-LAYERS = "core descriptors ir lowering passes schedule runtime targets pipeline capture report _api __init__"
+LAYERS = """
+    core descriptors ir lowering passes schedule runtime targets pipeline
+    capture report _api __init__
+"""
 
 
 def imports_of(file):
