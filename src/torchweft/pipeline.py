@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord
 from torchweft.ir.index import Shape
+from torchweft.ir.loops import Kernel
 from torchweft.ir.printer import show_pipeline, show_program
 from torchweft.ir.verifier import verify_pipeline, verify_program
 from torchweft.lowering.lower import lower
@@ -89,7 +91,13 @@ def compile_graph(
     library = generate.build(functions, processor) if functions else None
     if options.search_space:
         program = tune(program, functions, library, machine, options.search_space)
-    code = Code(functions, library, summarise(program, record))
-    executable = Executable(program, code, machine, handover.packed)
+    sources = {
+        step: generate.source_of(functions[nest] for nest in step.nests)
+        for step in program.steps
+        if isinstance(step, Kernel)
+    }
+    code = Code(functions, library, summarise(program, sources, record))
+    executable = Executable(program, code, machine, handover.packed, graph)
+    record.executable = weakref.ref(executable)
     record.arena_bytes = executable.arena_bytes()
     return executable

@@ -7,6 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 log = logging.getLogger("torchweft")
 
@@ -44,6 +45,8 @@ class GraphRecord:
     fallbacks: list[str] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)
     arena_bytes: int = 0
+    executable: Callable[[], Any] = lambda: None
+    """A weak reference: a report keeps no program alive."""
 
     def trace(self, name: str, render: Callable[[], str]) -> None:
         self.traces.append(Trace(name, render))

@@ -7,7 +7,7 @@ they may run in any order on any thread, and a buffer that never leaves the kern
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -29,6 +29,7 @@ class Buffer:
     """Set where it holds one number that the host computes."""
     is_partial: bool = False
     """Whether each task of the kernel that writes it has an equal slice of its own."""
+    device: str = "cpu"
 
     @property
     def bytes(self) -> Size:
@@ -241,6 +242,8 @@ class Program:
     saved: int
     tasks: int
     """How many partial results a split reduction leaves."""
+    probes: Callable[[], Mapping[Any, View]] = dict
+    """Where nodes of the ATen graph have their values, once all writes to that buffer have run."""
 
 
 def identity(op: str, dtype: DType) -> float:

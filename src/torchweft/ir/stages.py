@@ -5,8 +5,8 @@ A stage's expressions count its own dimensions with axes 0, 1, ...; axes that it
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchweft.ir.dtypes import DType
@@ -20,6 +20,7 @@ class Origin:
 
     operator: str
     line: str
+    node: Any = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,7 @@ class Stage:
     shape: Shape
     dtype: DType | None
     """None where only PyTorch can read the elements."""
+    device: str = field(default="cpu", kw_only=True)
 
     def at(self, *indices: Index) -> Expr:
         assert self.dtype is not None
@@ -180,6 +182,8 @@ class Call:
     """Names of the sizes and scalars that only its results reveal."""
     is_library: bool
     """Chosen for its speed, not for want of a lowering."""
+    reason: str = ""
+    """Why a fallback is one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,3 +194,5 @@ class Pipeline:
     steps: tuple[Stage | Call, ...]
     outputs: tuple[Given | Pinned, ...]
     saved: int
+    values: Mapping[Any, Any] = field(default_factory=dict)
+    """For nodes of the ATen graph: a `shape`, and `at`, which gives the element at coordinates."""

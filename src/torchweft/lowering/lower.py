@@ -12,6 +12,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.core import graph as aten_graph
+from torchweft.core.devices import has_target
 from torchweft.core.graph import TensorType, tensor_types
 from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
@@ -48,7 +49,7 @@ def lower(
     outputs = tuple(
         lowering.pinned(node, keeps_strides=n < returned) for n, node in enumerate(results)
     )
-    return Pipeline(inputs, tuple(lowering.builder.steps), outputs, saved)
+    return Pipeline(inputs, tuple(lowering.builder.steps), outputs, saved, lowering.values())
 
 
 def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -67,6 +68,20 @@ def _scalars(op: Any, arguments: list[Any]) -> list[float]:
         for given, argument in zip(arguments, declared, strict=False)
         if isinstance(given, int | float) and "number" in str(argument.type)
     ]
+
+
+def _reason(node: Node) -> str:
+    """Why the node runs in PyTorch."""
+    for kind in (k for x in (node, *node.all_input_nodes) for k in tensor_types(x)):
+        if not has_target(kind.device):
+            return f"no target for {kind.device.type}"
+        if element_type(kind) is None:
+            return f"no code for {kind.dtype}"
+    if node.target is aten_graph.ordered:
+        return "an ordered effect"
+    if "binds" in node.meta:
+        return "its result's size or value depends on data"
+    return "no lowering for these arguments" if node.target in LOWERINGS else "no lowering"
 
 
 def _without_identity(value: Value) -> Value:
@@ -94,7 +109,16 @@ class _Lowering:
             try:
                 self._lowered[node] = self._generated(node)
             except (Declined, UndefinedOperation) as reason:
-                self._lowered[node] = self._called(node, isinstance(reason, BetterInPyTorch))
+                self._lowered[node] = self._called(node, reason)
+
+    def values(self) -> dict[Node, Value]:
+        return {
+            node: value
+            for node, value in self._lowered.items()
+            if isinstance(value, Value)
+            and node.op == "call_function"
+            and not aten_graph.is_view(node)
+        }
 
     def pinned(self, node: Node, keeps_strides: bool = True, **fields: Any) -> Given | Pinned:
         value, b = self._lowered[node], self.builder
@@ -110,7 +134,9 @@ class _Lowering:
         return b.add(Pinned, value.shape, value.dtype, body, layout, **fields)
 
     def _enter(self, node: Node) -> None:
-        self.builder.origin = Origin(aten_graph.operator_name(node), node.meta.get("line", "?"))
+        self.builder.origin = Origin(
+            aten_graph.operator_name(node), node.meta.get("line", "?"), node
+        )
 
     def _given(self, kind: Any, name: str, strides: Shape | None = None) -> Given:
         b = self.builder
@@ -153,7 +179,7 @@ class _Lowering:
         # A rule may hand back its operand, but the result is never that very tensor.
         return tree_map_only(Value, _without_identity, result)
 
-    def _called(self, node: Node, is_library: bool) -> Any:
+    def _called(self, node: Node, refusal: Exception) -> Any:
         b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
         # Only ATen is known neither to keep an operand nor, outside its views, to return one.
         is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
@@ -168,5 +194,6 @@ class _Lowering:
             ]
         results = tuple(leaf for leaf in tree_leaves(givens) if isinstance(leaf, Given))
         binds = node.meta.get("binds", frozenset())
-        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library))
+        is_library = isinstance(refusal, BetterInPyTorch)
+        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library, _reason(node)))
         return tree_map_only(Given, self._readable, givens)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from torchweft.core.private import below_autograd, disable_autocast
 from torchweft.core.symbolic import Values
@@ -37,10 +38,19 @@ Action = Callable[[Registers, Values], None]
 class Executable:
     """`packed_inputs` are the positions of the inputs that arrive in a slab, in its order."""
 
+    inspector: Callable[..., tuple[list[Tensor], Tensor | None]] | None = None
+    """While one is set, it gets each call: `inspector(executable, inputs, values, slab)`."""
+
     def __init__(
-        self, program: Program, code: Code, machine: Machine, packed_inputs: Sequence[int]
+        self,
+        program: Program,
+        code: Code,
+        machine: Machine,
+        packed_inputs: Sequence[int],
+        graph: Graph | None = None,
     ) -> None:
-        self.program, self.code, self.machine = program, code, machine
+        self.program, self.code, self.machine, self.graph = program, code, machine, graph
+        self.packed_inputs = packed_inputs
         self.packed_outputs = _packable_outputs(program)
         slabs = (
             [program.inputs[n].buffer for n in packed_inputs],
@@ -83,6 +93,21 @@ class Executable:
             self._actions.append(file.allocator(list(missing)))
 
     def __call__(
+        self,
+        inputs: Sequence[Any],
+        values: Values,
+        slab: Tensor | None = None,
+        addresses: list[int] | None = None,
+    ) -> tuple[list[Tensor], Tensor | None]:
+        if self.inspector:
+            return self.inspector(self, inputs, values, slab)
+        return self.run(inputs, values, slab, addresses)
+
+    @property
+    def probes(self) -> Mapping[Any, View]:
+        return self.program.probes()
+
+    def run(
         self,
         inputs: Sequence[Any],
         values: Values,

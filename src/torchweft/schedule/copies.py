@@ -22,6 +22,11 @@ def remove_copies(program: Program) -> Program:
         program,
         steps=tuple(map(elider.renamed, kept)),
         outputs=tuple(map(elider.renamed_view, program.outputs)),
+        probes=lambda: {
+            node: elider.renamed_view(view)
+            for node, view in program.probes().items()
+            if not elider.is_overwritten(view.buffer)
+        },
     )
 
 
@@ -46,6 +51,7 @@ class _Elider:
         self._inputs = {view.buffer for view in program.inputs}
         self._foreign = set(self._inputs)
         self._handed_out = {view.buffer for view in program.outputs}
+        self._overwritten: set[Buffer] = set()
         self._last_risk = -1
         for at, step in enumerate(program.steps):
             if isinstance(step, Extern):
@@ -61,6 +67,12 @@ class _Elider:
         while buffer in self._names:
             buffer = self._names[buffer]
         return buffer
+
+    def is_overwritten(self, buffer: Buffer) -> bool:
+        """Whether the buffer that took its place goes on to hold something else."""
+        while buffer in self._names and buffer not in self._overwritten:
+            buffer = self._names[buffer]
+        return buffer in self._overwritten
 
     def removes(self, at: int) -> bool:
         if (copy := _whole_copy(self._steps[at])) is None:
@@ -92,6 +104,8 @@ class _Elider:
 
     def _merge(self, source: Buffer, target: Buffer, copied_at: int) -> None:
         self._names[source] = target
+        if self._later(self._writes[target], copied_at):
+            self._overwritten.add(source)
         for times in (self._reads, self._writes):
             times[target] = sorted({*times[target], *times.pop(source, ())} - {copied_at})
         if source in self._handed_out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchweft.ir import expr as ex
@@ -45,7 +46,19 @@ def realise(pipeline: Pipeline, machine: Machine) -> Program:
         realiser.add(step)
     outputs = tuple(realiser.views[output] for output in pipeline.outputs)
     steps = (*realiser.steps, *realiser.last_steps)
-    return Program(inputs, steps, outputs, pipeline.saved, machine.threads)
+    probes = partial(_probes, pipeline, realiser.views)
+    return Program(inputs, steps, outputs, pipeline.saved, machine.threads, probes)
+
+
+def _probes(pipeline: Pipeline, views: dict[Stage, View]) -> dict[Any, View]:
+    found = {}
+    for node, value in pipeline.values.items():
+        read = value.at(*ix.axes(value.shape))
+        if isinstance(read, ex.Read) and read.stage in views:
+            place = views[read.stage].at(*read.indices)
+            if layout := _strides_of(place, value.shape, range(len(value.shape))):
+                found[node] = View(place.buffer, value.shape, *layout)
+    return found
 
 
 def _strides_of(load: Expr, extents: Shape, positions: range | tuple[int, ...]) -> Any:
@@ -175,14 +188,14 @@ class _Realiser:
         assert isinstance(fold, Fold)
         shape = nest.extents[: -nest.folded]
         count, place = ix.product(shape), ix.flat_offset(ix.axes(shape), ix.dense_strides(shape))
-        partial = Buffer(f"{fold.target.buffer.name}_parts", dtype, count * tasks, is_partial=True)
+        partials = Buffer(f"{fold.target.buffer.name}_parts", dtype, count * tasks, is_partial=True)
         so_far = ex.Folded(fold.value.dtype, (), ()).to(dtype)
-        part = Fold(ex.load(partial, place), fold.value, fold.op, so_far)
+        part = Fold(ex.load(partials, place), fold.value, fold.op, so_far)
         self.steps.append(replace(nest, stores=(part,)))
 
         whole = ex.Folded(dtype, (), ()).to(fold.value.dtype)
         finish = ex.Rewriter(rule=lambda e: whole if isinstance(e, ex.Folded) else e)(fold.finish)
-        parts = ex.load(partial, ix.axes((*shape, tasks))[-1] * count + place)
+        parts = ex.load(partials, ix.axes((*shape, tasks))[-1] * count + place)
         store, lanes = Fold(fold.target, parts, fold.op, finish), self._machine.lanes
         self.steps.append(
             loop_order.folding_nest(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from torchweft.core.records import GraphRecord, KernelSummary
 from torchweft.ir import index as ix
 from torchweft.ir.loops import Attention, Extern, Kernel, Matmul, Nest, Program
@@ -9,7 +11,9 @@ from torchweft.ir.loops import Attention, Extern, Kernel, Matmul, Nest, Program
 _OPERATORS_IN_A_NAME = 5
 
 
-def summarise(program: Program, record: GraphRecord) -> dict[Kernel, str]:
+def summarise(
+    program: Program, sources: Mapping[Kernel, str], record: GraphRecord
+) -> dict[Kernel, str]:
     """Fills in the record, and gives the name of each kernel."""
     names = {}
     for step in program.steps:
