@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchweft.capture.composites import EagerComposites
 from torchweft.capture.step.origins import Author, author_of_file, caller
+from torchweft.capture.step.private_ddp import PREPARES_REDUCER
 from torchweft.capture.step.shadows import Shadows
 from torchweft.capture.step.state import State
 from torchweft.core import private
@@ -126,6 +127,11 @@ class Observer:
             raise Untraceable("the step seeds PyTorch's generator. Do that before the step")
         elif code.co_name == "_log" and code.co_filename.endswith("logging/__init__.py"):
             self._refuse_for_user(frame, f"writes to a log. {_OUTSIDE}")
+        elif code is PREPARES_REDUCER:
+            raise Untraceable(
+                "the step calls a DistributedDataParallel module that compile_step was not given. "
+                "List the wrapped model after the step"
+            )
         elif code.co_name == "_engine_run_backward":
             # PyTorch has set the mode aside, but a checkpoint must recompute as it first computed.
             self._backwards.append(frame)

@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchweft.capture.recorder import Recorder
+from torchweft.capture.recorder import Recorder, tensors_in
+from torchweft.capture.step.collectives import Collective
 from torchweft.capture.step.origins import user_line
 from torchweft.capture.step.scalars import Scalars
 from torchweft.capture.step.state import State
@@ -94,7 +95,17 @@ class StepRecorder(Recorder):
             value = self.scalars.item(self.storages.read(args[0]), self._real_with_role)
             if value is not None:
                 return value
+        if op.namespace == "c10d":
+            return self._collective(op, args, kwargs)
         return super()._dispatch(op, args, kwargs)
+
+    def _collective(self, op: Any, args: Any, kwargs: Any) -> Any:
+        written, operands = tensors_in(args[0]), self._operands(tensors_in((args, kwargs)))
+        kind = tuple(map(TensorType.of, written))
+        values = self.effects.call(Collective(op, args, kwargs), operands, {}, kind)
+        for tensor, value in zip(written, values, strict=True):
+            self.storages.write(tensor, value)
+        return op(*args, **kwargs)
 
     def _real_with_role(self, node: Node) -> tuple[Tensor, Any]:
         """An optimizer's counters go in step, so those of one name are one number to the host."""
@@ -106,6 +117,18 @@ class StepRecorder(Recorder):
                         (id(value), (id(optimizer), name)) for name, value in entries.items()
                     )
         return tensor, self._roles.setdefault(id(tensor), None)
+
+    def perform(
+        self, effect: Callable[..., Any], *operands: Tensor, like: Tensor | None = None
+    ) -> Tensor | None:
+        """Makes a call of a Python function an ordered node. Its result is `like` this tensor."""
+        nodes = [self.storages.read(self.fake_of(operand)) for operand in operands]
+        if like is None:
+            self.effects.call(effect, nodes, {}, None)
+            return None
+        result = torch.empty_like(like)
+        self.storages.write(result, *self.effects.call(effect, nodes, {}, TensorType.of(result)))
+        return result
 
     def on_random_state(self, state: Tensor, is_restored: bool) -> None:
         """A checkpoint winds the generator back to draw the same numbers again."""

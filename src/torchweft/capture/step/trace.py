@@ -75,7 +75,7 @@ class StepTrace:
                 self.state.reach(step, "step")
                 self.arguments = [self._argument(n, leaf) for n, leaf in enumerate(leaves)]
                 self.argument_symbols = [_numbers_of(argument) for argument in self.arguments]
-                with adapted(owners, options):
+                with adapted(owners, options, self._recorder.perform):
                     results = self._run(step, structure)
             finally:
                 changes = undo(self.state, self.stand_ins.values)
