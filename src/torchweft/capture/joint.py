@@ -73,13 +73,20 @@ class Joint:
 
 
 @dataclass(frozen=True)
-class _Before:
+class Before:
     """An input, as it was before the function ran."""
 
     storages: list[Storage]
     version: int
     edge: Any
     grad_fn: Any
+
+    @classmethod
+    def of(cls, tensor: Tensor, tracer: Tracer) -> Before:
+        storages = [*map(tracer.recorder.storages.of, subclasses.parts(tensor))]
+        with torch.inference_mode(False), torch.enable_grad():
+            edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
+        return cls(storages, tensor._version, edge, tensor.grad_fn)
 
     def check(self, tensor: Tensor, tracer: Tracer) -> None:
         for part, storage in zip(subclasses.parts(tensor), self.storages, strict=True):
@@ -137,7 +144,7 @@ def _run(
     return outputs, (None if is_enabled == was_enabled else is_enabled)
 
 
-def _trace_backward(
+def trace_backward(
     tracer: Tracer, outputs: Sequence[Tensor], edges: Sequence[Any]
 ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
     """The tangents and the gradients."""
@@ -162,17 +169,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     inputs = [_stand_in(tracer, argument) for argument in arguments]
     flat = [part for value in inputs for part in subclasses.parts(value)]
     flat_storages = [storages.of(x) if isinstance(x, Tensor) else None for x in flat]
-    with torch.inference_mode(False), torch.enable_grad():
-        before = {
-            n: _Before(
-                [storages.of(part) for part in subclasses.parts(x)],
-                x._version,
-                torch.autograd.graph.get_gradient_edge(x) if x.requires_grad else None,
-                x.grad_fn,
-            )
-            for n, x in enumerate(inputs)
-            if isinstance(x, Tensor)
-        }
+    before = {n: Before.of(x, tracer) for n, x in enumerate(inputs) if isinstance(x, Tensor)}
     outputs, grad_mode = _run(function, tracer, inputs)
     for n, old in before.items():
         old.check(inputs[n], tracer)
@@ -215,7 +212,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         ]
         roots = [storage and storage.root for storage in flat_storages]
         edges = [before[n].edge for n in differentiated]
-        tangents, gradients = _trace_backward(
+        tangents, gradients = trace_backward(
             tracer, [boundary.tensors[n] for n in differentiable], edges
         )
         if roots != [storage and storage.root for storage in flat_storages]:
