@@ -38,9 +38,9 @@ class _Printer(PythonPrinter):
         return repr(float(expr))  # sympy's own text stops at 15 digits.
 
 
-def _source(value: Any) -> str:
+def python_source(value: Any) -> str:
     if isinstance(value, tuple | list):
-        return f"({''.join(f'{_source(item)}, ' for item in value)})"
+        return f"({''.join(f'{python_source(item)}, ' for item in value)})"
     return _Printer().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
 
 
@@ -52,12 +52,14 @@ def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
 
 def evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
     """Evaluates a number, an expression, or nested tuples of them."""
-    return _compiled(_source(value))
+    return _compiled(python_source(value))
 
 
 def all_of(conditions: Sequence[Any]) -> Callable[[Mapping[str, Any]], bool]:
     """A condition is evaluated only once those before it hold."""
-    return _compiled(" and ".join(f"({_source(condition)})" for condition in conditions) or "True")
+    return _compiled(
+        " and ".join(f"({python_source(condition)})" for condition in conditions) or "True"
+    )
 
 
 def _compiled(source: str) -> Callable[[Mapping[str, Any]], Any]:

@@ -46,7 +46,8 @@ class Code:
 class Plan:
     address: int
     arena_bytes: int
-    _tables: tuple[array[int], ...]
+    tables: tuple[array[int], ...]
+    """The head, the kernels, the steps and the arguments."""
 
 
 def address_of(function: object) -> int:
@@ -61,7 +62,7 @@ def entry_point(library: ctypes.CDLL) -> Callable[[int, Any, int, int], int]:
 
 
 @functools.cache
-def _openmp() -> tuple[int, int]:
+def openmp() -> tuple[int, int]:
     """PyTorch's OpenMP entry points, or null where it has none and kernels run on one thread."""
     torch_library = ctypes.CDLL(TORCH_LIBRARY)
     names = "GOMP_parallel", "omp_get_thread_num"
@@ -127,7 +128,7 @@ class Planner:
                 for value in function.sizes:
                     arguments.extend((NOTHING, size(value), 0, 0, 0, 0))
         tables = kernels, steps, arguments
-        head = array("q", (*_openmp(), machine.threads, workspace, workspace_bytes))
+        head = array("q", (*openmp(), machine.threads, workspace, workspace_bytes))
         head.extend(table.buffer_info()[0] for table in tables)
         arena_bytes = aligned(scratch_start + machine.threads * most_scratch)
         return Plan(head.buffer_info()[0], arena_bytes, (head, *tables))

@@ -4,6 +4,7 @@ repeats it in float64 for each call, and a comparison becomes a guard."""
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -48,6 +49,10 @@ Formula = tuple[str, Callable[..., Any], Any]
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool) and value == value
+
+
+def rounded(dtype: torch.dtype, number: Any) -> Any:
+    return C_TYPES[dtype](number).value
 
 
 class Scalars:
@@ -159,14 +164,13 @@ class Scalars:
         return symbol != 0 if isinstance(value, bool) else symbol
 
     def _round(self, number: Any, dtype: torch.dtype) -> Any:
-        convert = C_TYPES[dtype]
         if not isinstance(frozen(number), sympy.Basic):
-            return convert(frozen(number)).value
+            return rounded(dtype, frozen(number))
         if not number.node.has_hint():
             return number
         key = frozen(number), dtype
         if key not in self._rounded:
-            self._rounded[key] = self.apply(lambda x: convert(x).value, [number])
+            self._rounded[key] = self.apply(functools.partial(rounded, dtype), [number])
         return self._rounded[key]
 
     def conditions(self) -> list[tuple[Any, str]]:

@@ -14,7 +14,7 @@ from torchweft.runtime.toolchain import build_library
 from torchweft.targets.cpu.nests import write_nest
 from torchweft.targets.cpu.products import write_attention, write_matmul, write_pack
 
-_SUPPORT = Path(__file__).parent / "support"
+SUPPORT = Path(__file__).parent / "support"
 _GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
 # Enough source to outweigh a compiler's start, and little enough to spread over the cores.
 _UNIT_CHARACTERS = 12_000
@@ -38,14 +38,20 @@ def source_of(functions: Iterable[NestFunction]) -> str:
     return "\n".join(['#include "nest.h"\n', *dict.fromkeys(f.source for f in functions)])
 
 
-def build(functions: Mapping[Nest, NestFunction], processor: Processor) -> ctypes.CDLL:
+def translation_units(functions: Mapping[Nest, NestFunction]) -> tuple[list[str], list[str]]:
+    """Those of the nests, and those of the routines that the nests call."""
     units: list[list[NestFunction]] = [[]]
     for function in {function.name: function for function in functions.values()}.values():
         if sum(len(other.source) for other in units[-1]) > _UNIT_CHARACTERS:
             units.append([])
         units[-1].append(function)
     multiplied = {n.stores[0].target.dtype for n in functions if isinstance(n, Matmul | Attention)}
-    shared = ['#include "launch.c"', *(_GEMM_UNITS[dtype] for dtype in sorted(multiplied))]
+    routines = [_GEMM_UNITS[dtype] for dtype in sorted(multiplied)]
     if any(isinstance(nest, Attention) for nest in functions):
-        shared.append('#include "attention.c"')
-    return build_library([source_of(unit) for unit in units], shared, _SUPPORT, processor)
+        routines.append('#include "attention.c"')
+    return [source_of(unit) for unit in units], routines
+
+
+def build(functions: Mapping[Nest, NestFunction], processor: Processor) -> ctypes.CDLL:
+    units, routines = translation_units(functions)
+    return build_library(units, ['#include "launch.c"', *routines], SUPPORT, processor)
