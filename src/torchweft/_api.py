@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchweft.capture.scope import RecurrentBackend, under_autocast
+from torchweft.capture.scope import ScopedBackend, under_autocast
 from torchweft.capture.step.compiled import CompiledStep
 from torchweft.core import private
 from torchweft.core.options import Options
@@ -28,8 +28,11 @@ def compile(
     if not callable(fn_or_module):
         raise TypeError(f"expected a function or a module, not a {type(fn_or_module).__name__}")
     parsed = Options.parse(options)
-    backend = RecurrentBackend(dataclasses.replace(parsed, precision=None))
+    name = getattr(fn_or_module, "__name__", type(fn_or_module).__name__)
+    backend = ScopedBackend(dataclasses.replace(parsed, precision=None), name)
     compiled = private.optimize(backend, nopython=fullgraph, dynamic=dynamic)(fn_or_module)
+    if compiled is fn_or_module:  # TORCHDYNAMO_DISABLE is set.
+        backend.warn_if_nothing_was_compiled()
     if parsed.autocast_type:
         compiled = under_autocast(compiled, parsed.autocast_type)
     if isinstance(compiled, torch.nn.Module):
@@ -69,9 +72,10 @@ def _compilations(compiled: Any) -> list[Compilation]:
 
 def explain(compiled: Any = None) -> Report:
     """What Weft made of `compiled`, or with no argument, of everything in this process."""
-    return Report(
-        registry().compilations if compiled is None else _compilations(compiled), compiled
-    )
+    if compiled is None:
+        return Report(registry().compilations)
+    graph_breaks = getattr(getattr(compiled, _RECORDS, None), "graph_breaks", ())
+    return Report(_compilations(compiled), compiled, graph_breaks)
 
 
 def last_traces(compiled: Any) -> list[Trace]:

@@ -98,6 +98,6 @@ def compile_graph(
     }
     code = Code(functions, library, summarise(program, sources, record))
     executable = Executable(program, code, machine, handover.packed, graph)
-    record.executable = weakref.ref(executable)
+    record.executables.append(weakref.ref(executable))
     record.arena_bytes = executable.arena_bytes()
     return executable

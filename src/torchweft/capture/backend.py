@@ -6,7 +6,6 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from torchweft.capture import pieces
+from torchweft.capture import dynamo, pieces
 from torchweft.capture.compiled import CompiledFunction, InputsOverlap
 from torchweft.capture.joint import Argument
 from torchweft.capture.repairs import repair
@@ -30,7 +29,6 @@ from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
-_TORCH_FOLDER = str(Path(torch.__file__).parent)
 _OVERLAP = "an input that is written shares memory with another"
 _FORWARD_MODE = "forward-mode differentiation is on"
 _NOT_AS_TRACED = "PyTorch gave it a tensor of another layout or type than it foretold"
@@ -57,10 +55,22 @@ class Backend:
         self.compilations: list[Compilation] = []
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        repair(graph)
-        compilation = Compilation(cause=_starting_line(graph))
+        compilation = Compilation(
+            self._cause(), line=_first_line(graph), graph_break=dynamo.break_that_ends(graph)
+        )
+        compilation.forward.seconds["dynamo"] = dynamo.seconds_so_far()
         self.compilations.append(compilation)
         registry().compilations.append(compilation)
+        with compilation.forward.compiling(compilation.line):
+            repair(graph)
+            return self._compile_whole(graph, inputs, compilation)
+
+    def _cause(self) -> str:
+        return dynamo.failed_guard() or dynamo.first_call()
+
+    def _compile_whole(
+        self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
+    ) -> Callable[..., Any]:
         # Dynamo's examples know nothing of an autocast that only the backend applies.
         if self.options.precision or not pieces.can_be_cut(graph):
             return self._compile(graph, inputs, compilation)
@@ -112,19 +122,18 @@ class Backend:
 
 
 def _list_fallback(graph: GraphModule, compilation: Compilation, reason: object) -> None:
-    entry = f"{_starting_line(graph)}, because {reason}"
+    entry = f"a graph that starts at {_first_line(graph)}, because {reason}"
     if entry not in compilation.forward.fallbacks:
         compilation.forward.fallbacks.append(entry)
 
 
-def _starting_line(graph: GraphModule) -> str:
-    return f"a graph that starts at {next(filter(None, map(_user_line, graph.graph.nodes)), '?')}"
+def _first_line(graph: GraphModule) -> str:
+    return next(filter(None, map(_user_line, graph.graph.nodes)), "?")
 
 
 def _user_line(node: Node) -> str | None:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
-    return ":".join(own[-1]) if own else None
+    return dynamo.user_line(frames)
 
 
 def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:

@@ -203,14 +203,16 @@ class CompiledFunction:
                 strides = {n + shift: view.strides for n, view in saved}
                 handover = Handover(0, strides, [n + shift for n in forward.packed_outputs])
                 graph = without_absent_tangents(self._parts.backward, present)
+                record = self._new_record()
                 compile = functools.partial(
                     compile_graph,
                     sizes=self._sizes,
                     handover=handover,
                     options=self._options,
-                    record=self._new_record(),
+                    record=record,
                 )
-                self._backwards[present] = Backward(graph, self.joint, compile)
+                with record.compiling(f"the backward of {self._compilation.line}"):
+                    self._backwards[present] = Backward(graph, self.joint, compile)
             return self._backwards[present]
 
     def _differentiate(

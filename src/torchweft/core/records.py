@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from torchweft.core.progress import progress
 
 log = logging.getLogger("torchweft")
 
@@ -34,6 +38,15 @@ class KernelSummary:
     """In its matrix products, at the sizes that it was compiled with."""
     bytes: int
     """In the buffers that it reads or writes, its own scratch aside."""
+    source: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something that happened at a line of the user's, written `path:number`."""
+
+    line: str
+    text: str
 
 
 @dataclass
@@ -45,10 +58,35 @@ class GraphRecord:
     fallbacks: list[str] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)
     arena_bytes: int = 0
-    executable: Callable[[], Any] = lambda: None
-    """A weak reference: a report keeps no program alive."""
+    calls: list[tuple[str, Remark]] = field(default_factory=list)
+    """Each operator among `fallbacks` and `library_calls`, with where and why."""
+    memory: list[tuple[str, int]] = field(default_factory=list)
+    """Each kernel or call in order, with the bytes that are live during it, inputs aside."""
+    saved_bytes: int = 0
+    """What it keeps for its backward."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """How long each stage of compiling it took."""
+    executables: list[Callable[[], Any]] = field(default_factory=list)
+    """Weak references, so a report keeps no program alive. A graph that was cut has several."""
+    _stage_began: float = field(default_factory=time.perf_counter)
+
+    @contextlib.contextmanager
+    def compiling(self, subject: str) -> Iterator[None]:
+        def describe() -> str:
+            return f"Weft is compiling {subject}" + "".join(
+                f", past {trace.name}" for trace in self.traces[-1:]
+            )
+
+        self._stage_began = time.perf_counter()
+        with progress(describe):
+            yield
+
+    def finish(self, stage: str) -> None:
+        began, self._stage_began = self._stage_began, time.perf_counter()
+        self.seconds[stage] = self.seconds.get(stage, 0) + self._stage_began - began
 
     def trace(self, name: str, render: Callable[[], str]) -> None:
+        self.finish(name)
         self.traces.append(Trace(name, render))
         log.debug("%s", self.traces[-1])
 
@@ -60,6 +98,10 @@ class Compilation:
     cause: str
     forward: GraphRecord = field(default_factory=GraphRecord)
     backwards: list[GraphRecord] = field(default_factory=list)
+    line: str = "?"
+    """Where its graph starts, or where a step was called."""
+    graph_break: Remark | None = None
+    """What made Dynamo end the graph early."""
 
     @property
     def graphs(self) -> list[GraphRecord]:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import statistics
 import timeit
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchweft.core.records import KernelSummary
+from torchweft.core.records import GraphRecord, KernelSummary
+from torchweft.report.rehearsal import rehearsal
 
 _RUNS = 5
 _SHOWN = 30
@@ -69,19 +70,31 @@ def measure(call: Callable[[], Any], kernels: Callable[[], Sequence[KernelSummar
 
     for _ in range(2):
         run()
+    seconds = _seconds_by_name([run])
+    return _beside_floors(seconds, kernels())
+
+
+def measure_on_made_up_data(graphs: Collection[GraphRecord]) -> Profile:
+    """Runs none of the user's code, and touches none of the user's tensors."""
+    executables = filter(None, (alive() for graph in graphs for alive in graph.executables))
+    seconds = _seconds_by_name(filter(None, map(rehearsal, executables)))
+    return _beside_floors(seconds, [kernel for graph in graphs for kernel in graph.kernels])
+
+
+def _seconds_by_name(runs: Iterable[Callable[[], Any]]) -> dict[str, float]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        for _ in range(_RUNS):
-            run()
+        for run in runs:
+            for _ in range(_RUNS):
+                run()
     seconds = defaultdict(list)
     for event in profiler.events():
         seconds[event.name].append(event.time_range.elapsed_us() * 1e-6)
-    flop_rate, byte_rate = _best_rates()
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def _beside_floors(seconds: Mapping[str, float], kernels: Sequence[KernelSummary]) -> Profile:
+    timed = [kernel for kernel in kernels if kernel.name in seconds]
+    flop_rate, byte_rate = _best_rates() if timed else (1, 1)
     return Profile(
-        [
-            KernelTime(
-                k, statistics.median(seconds[k.name]), k.flops / flop_rate, k.bytes / byte_rate
-            )
-            for k in kernels()
-            if k.name in seconds
-        ]
+        [KernelTime(k, seconds[k.name], k.flops / flop_rate, k.bytes / byte_rate) for k in timed]
     )

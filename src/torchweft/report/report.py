@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from torchweft.core.records import Compilation, KernelSummary
-from torchweft.report.profile import Profile, measure
+from torchweft.core.records import Compilation, KernelSummary, Remark
+from torchweft.report import page, screen
+from torchweft.report.overview import Overview
+from torchweft.report.profile import Profile, measure, measure_on_made_up_data
 
 
 class Report:
     """A snapshot. A backward is compiled, and so listed, when it first runs."""
 
-    def __init__(self, compilations: Sequence[Compilation], compiled: Any = None) -> None:
+    def __init__(
+        self,
+        compilations: Sequence[Compilation],
+        compiled: Any = None,
+        graph_breaks: Iterable[Remark] = (),
+    ) -> None:
         self._compiled, self._live = compiled, compilations
-        graphs = [graph for compilation in compilations for graph in compilation.graphs]
+        self._overview = overview = Overview(compilations, graph_breaks)
+        graphs = list(overview.graphs.values())
         self.compilations: int = len(compilations)
         """A forward with its backward is one."""
         self.causes: list[str] = [compilation.cause for compilation in compilations]
         """What brought about each compilation."""
-        self.kernels: list[KernelSummary] = [kernel for graph in graphs for kernel in graph.kernels]
+        self.kernels: list[KernelSummary] = overview.kernels
         self.fallbacks: list[str] = [name for graph in graphs for name in graph.fallbacks]
         """Each call that runs in PyTorch because Weft has no code for it."""
         self.library_calls: list[str] = [name for graph in graphs for name in graph.library_calls]
         """Each call that runs in PyTorch because that is faster."""
-        self.arena_bytes: int = max((graph.arena_bytes for graph in graphs), default=0)
+        self.graph_breaks: list[str] = [f"{x.line}: {x.text}" for x in overview.graph_breaks]
+        """Each place where Dynamo ended a graph or gave up a function, and why."""
+        self.arena_bytes: int = overview.arena_bytes
         """The memory that each calling thread needs for intermediates, at the compiled sizes."""
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
@@ -34,22 +45,13 @@ class Report:
             raise TypeError("only the report on one function can profile it: explain(compiled)")
         return measure(lambda: self._compiled(*args, **kwargs), lambda: Report(self._live).kernels)
 
+    def save_html(self, path: str | os.PathLike[str], profile: Profile | None = None) -> None:
+        """Writes one self-contained page. Without a profile, kernels are timed on made-up data."""
+        times = profile or measure_on_made_up_data(self._overview.graphs.values())
+        text = page.render(self._overview, times, is_made_up=profile is None)
+        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+
     def __str__(self) -> str:
-        return "\n".join(
-            [
-                f"kernels: {len(self.kernels)}",
-                f"arena: {self.arena_bytes / 2**20:.1f} MiB",
-                *_section("compilations", self.causes),
-                *_section("fallbacks", self.fallbacks),
-                *_section("library calls", self.library_calls),
-            ]
-        )
+        return screen.render(self._overview)
 
     __repr__ = __str__
-
-
-def _section(title: str, entries: Iterable[str]) -> Iterator[str]:
-    counts = Counter(entries)
-    yield f"{title}: {counts.total()}"
-    for entry, count in counts.items():
-        yield f"  {entry}" + (f" ({count} times)" if count > 1 else "")

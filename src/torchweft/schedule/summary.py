@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
-from torchweft.core.records import GraphRecord, KernelSummary
+from torchweft.core.records import GraphRecord, KernelSummary, Remark
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Attention, Extern, Kernel, Matmul, Nest, Program
+from torchweft.ir.loops import Attention, Buffer, Extern, Kernel, Matmul, Nest, Program
 
 _OPERATORS_IN_A_NAME = 5
 
@@ -15,15 +16,41 @@ def summarise(
     program: Program, sources: Mapping[Kernel, str], record: GraphRecord
 ) -> dict[Kernel, str]:
     """Fills in the record, and gives the name of each kernel."""
+    record.finish("build")
     names = {}
-    for step in program.steps:
+    for step, live in zip(program.steps, _live_bytes(program), strict=True):
         if isinstance(step, Extern):
-            listed = record.library_calls if step.call.is_library else record.fallbacks
-            listed.append(step.call.origin.operator)
+            call, name = step.call, step.call.origin.operator
+            (record.library_calls if call.is_library else record.fallbacks).append(name)
+            reason = "" if call.is_library else call.reason
+            record.calls.append((name, Remark(call.origin.line, reason)))
         else:
-            record.kernels.append(_summary(step, f"weft_{record.number}_{len(record.kernels)}"))
-            names[step] = record.kernels[-1].name
+            label = f"weft_{record.number}_{len(record.kernels)}"
+            record.kernels.append(_summary(step, label, sources[step]))
+            names[step] = name = record.kernels[-1].name
+        record.memory.append((name, live))
+    saved = {view.buffer for view in program.outputs[len(program.outputs) - program.saved :]}
+    record.saved_bytes += sum(ix.hint(buffer.bytes) for buffer in saved)
     return names
+
+
+def _live_bytes(program: Program) -> list[int]:
+    """During each step: the buffers that it or an earlier one made, and that are still needed."""
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for at, step in enumerate(program.steps):
+        scratch = set(step.scratch) if isinstance(step, Kernel) else ()
+        for buffer in step.buffers:
+            if buffer not in scratch:
+                first.setdefault(buffer, at)
+                last[buffer] = at
+    last.update((view.buffer, len(program.steps) - 1) for view in program.outputs)
+    changes = [0] * (len(program.steps) + 1)
+    for buffer in first.keys() - {view.buffer for view in program.inputs}:
+        size = ix.hint(buffer.bytes) if buffer.dtype else 0
+        changes[first[buffer]] += size
+        changes[last[buffer] + 1] -= size
+    return list(itertools.accumulate(changes[:-1]))
 
 
 def _multiplications(nest: Nest) -> int:
@@ -33,7 +60,7 @@ def _multiplications(nest: Nest) -> int:
     return ix.hint(ix.product(nest.extents)) if isinstance(nest, Matmul) else 0
 
 
-def _summary(kernel: Kernel, label: str) -> KernelSummary:
+def _summary(kernel: Kernel, label: str, source: str) -> KernelSummary:
     operators = tuple(dict.fromkeys(origin.operator for origin in kernel.origins))
     words = dict.fromkeys(
         name.removeprefix("aten.").partition(".")[0].strip("_") for name in operators
@@ -45,4 +72,5 @@ def _summary(kernel: Kernel, label: str) -> KernelSummary:
         lines=tuple(dict.fromkeys(origin.line for origin in kernel.origins)),
         flops=2 * sum(map(_multiplications, kernel.nests)),
         bytes=sum(ix.hint(buffer.bytes) for buffer, _ in sides if buffer not in kernel.scratch),
+        source=source,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.step import trees
 from torchweft.capture.step.adapted import adapted
 from torchweft.capture.step.inputs import Inputs
+from torchweft.capture.step.origins import user_line
 from torchweft.capture.step.stand_ins import Varying
 from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrace
 from torchweft.core import graph as aten_graph
@@ -153,8 +155,12 @@ class CompiledStep:
             (p.inputs.explain_miss(leaves, varying) for p in programs), key=len, default=None
         )
         first = "the arguments are nested in a new way" if self._compilations else "the first trace"
+        cause = "; ".join(causes[:3]) if causes else first
+        compilation = Compilation(cause, line=user_line(sys._getframe()))
         try:
-            trace = self._most_general_trace(structure, leaves, varying)
+            with compilation.forward.compiling(f"the step at {compilation.line}"):
+                trace = self._most_general_trace(structure, leaves, varying)
+                programs.insert(0, _Program(trace, leaves, self._options, compilation))
         except StartsOptimizer:
             return None
         except ChangesState:
@@ -163,8 +169,6 @@ class CompiledStep:
             self._has_just_run_eagerly = True
             return None
         self._has_just_run_eagerly = False
-        compilation = Compilation("; ".join(causes[:3]) if causes else first)
-        programs.insert(0, _Program(trace, leaves, self._options, compilation))
         self._compilations.append(compilation)
         registry().compilations.append(compilation)
         found = self._find(structure, leaves)

@@ -1,0 +1,67 @@
+"""A report as text that fits one screen, however large the model."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from torchweft.core.records import KernelSummary, Remark
+from torchweft.report import wording
+from torchweft.report.overview import Overview
+
+_ROWS = 16
+"""For the entries of all the lists. With the headings, that makes 24."""
+_COLUMNS = 120
+_STAGES = 4
+_FULL_PATH = re.compile(r"(?<= at )/.*?:\d+")
+
+
+def render(overview: Overview) -> str:
+    largest = sorted(overview.kernels, key=lambda kernel: -kernel.bytes)
+    lists = overview.remarks | {"kernels": Counter(map(_about, largest))}
+    lines = list(_totals(overview))
+    for (title, entries), room in zip(
+        lists.items(), _shares([len(entries) for entries in lists.values()]), strict=True
+    ):
+        shown = list(entries.items())
+        shown = shown[-room:] if title == "compilations" else shown[:room]
+        hidden = entries.total() - sum(count for _, count in shown)
+        which = {"compilations": "latest", "kernels": "largest"}.get(title, "first")
+        note = f" (the {which} are here; save_html has {hidden} more)" if hidden else ""
+        lines += [f"{title}: {entries.total()}{note}", *(_row(*entry) for entry in shown)]
+    return "\n".join(lines)
+
+
+def _totals(overview: Overview) -> Iterator[str]:
+    yield f"graphs: {len(overview.graphs)}" + (
+        f" ({overview.backwards} backward)" if overview.backwards else ""
+    )
+    yield (
+        f"memory: {wording.size(overview.peak_bytes)} live at the peak, "
+        f"{wording.size(overview.saved_bytes)} saved for backward, "
+        f"{wording.size(overview.arena_bytes)} of arena"
+    )
+    stages = list(overview.seconds.items())
+    if rest := stages[_STAGES:]:
+        stages[_STAGES:] = [("other stages", sum(seconds for _, seconds in rest))]
+    parts = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages)
+    yield f"compile time: {sum(overview.seconds.values()):.2f} s" + (f" ({parts})" if parts else "")
+
+
+def _shares(wanted: Sequence[int]) -> list[int]:
+    """Deals the rows out one at a time to the lists that want more."""
+    turns = [n for turn in range(_ROWS) for n, count in enumerate(wanted) if turn < count]
+    return [turns[:_ROWS].count(n) for n in range(len(wanted))]
+
+
+def _about(kernel: KernelSummary) -> Remark:
+    return Remark(next(iter(kernel.lines), "?"), f"{wording.size(kernel.bytes)} in {kernel.name}")
+
+
+def _row(remark: Remark, count: int) -> str:
+    text = _FULL_PATH.sub(lambda path: wording.place(path[0]), " ".join(remark.text.split()))
+    where = f"{wording.place(remark.line)}  " if remark.line not in ("", "?") else ""
+    row, times = f"  {where}{text}", f" ({count} times)" if count > 1 else ""
+    room = _COLUMNS - len(times)
+    return (row if len(row) <= room else f"{row[: room - 3]}...") + times

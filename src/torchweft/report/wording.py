@@ -1,0 +1,39 @@
+"""Numbers and places, written short."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+
+_LONGEST_PLACE = 44
+
+
+def size(count: int) -> str:
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.1f} {unit}"
+    return f"{seconds * 1e6:.1f} us"
+
+
+def split(line: str) -> tuple[str, int]:
+    """The file and the number, which is 0 where the line is not known."""
+    path, _, number = line.rpartition(":")
+    return (path, int(number)) if number.isdecimal() else (line, 0)
+
+
+def place(line: str) -> str:
+    """From the working folder or the package's, and without folders if that is still long."""
+    short = re.sub(r".*-packages/", "", line).removeprefix(os.path.join(os.getcwd(), ""))
+    return short if len(short) <= _LONGEST_PLACE else os.path.basename(short)
+
+
+def code_at(line: str) -> str:
+    return linecache.getline(*split(line)).strip()
