@@ -1,5 +1,6 @@
 """Weft, a training compiler for PyTorch."""
 
+from torchweft import descriptors
 from torchweft._api import (
     compile,
     compile_step,
@@ -9,15 +10,22 @@ from torchweft._api import (
     register_effect,
     register_lowering,
 )
+from torchweft.capture.export.compiled import compile_joint
+from torchweft.capture.export.export import export_joint
+from torchweft.capture.export.joint import Joint
 from torchweft.core.errors import CaptureError, ToolchainError, WeftError
 
 __all__ = [
     "CaptureError",
+    "Joint",
     "ToolchainError",
     "WeftError",
     "compile",
+    "compile_joint",
     "compile_step",
+    "descriptors",
     "explain",
+    "export_joint",
     "last_backward_traces",
     "last_traces",
     "register_effect",

@@ -1,0 +1,201 @@
+"""Gathers the tensors of a call, and refuses any that the graph was not exported for."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NoReturn
+
+import sympy
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten
+
+from torchweft.capture import subclasses
+from torchweft.capture.export.interface import Form, Interface, flatten_call
+from torchweft.capture.export.private import shares_storage
+from torchweft.capture.subclasses import Structure
+from torchweft.core import private
+from torchweft.core.descriptors import Descriptor
+from torchweft.core.graph import TensorType
+from torchweft.core.symbolic import Values, all_of, evaluator
+
+_AGAIN = "Export the module again"
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def name_of(descriptor: Any) -> str:
+    return getattr(descriptor, "path", None) or descriptor.name
+
+
+class Calls:
+    def __init__(self, interface: Interface) -> None:
+        self._interface = interface
+        self._keywords = interface.call_structure.child(1).context
+        self._state = [
+            (names, [*map(operator.attrgetter, names)]) for names in interface.names.values()
+        ]
+        self._submodules = [
+            (path, interface.module.get_submodule(path), is_training)
+            for path, is_training in interface.modes.items()
+            if interface.module is not None
+        ]
+        self._kinds = [(x, kind) for x, form in interface.inputs.items() for kind in form.types]
+        self._layouts = evaluator([(kind.shape, kind.strides) for _, kind in self._kinds])
+        self._sources: dict[str, tuple[str, Any]] = {}
+        """Where each symbol is read from: in the user's words, and among the plain tensors."""
+        for method, field in (("size", "shape"), ("stride", "strides")):
+            for n, (descriptor, kind) in enumerate(self._kinds):
+                for dim, size in enumerate(getattr(kind, field)):
+                    if isinstance(size, sympy.Symbol):
+                        name = f"{name_of(descriptor)}.{method}({dim})"
+                        self._sources.setdefault(size.name, (name, (n, method, dim)))
+        self._limits = [(fact, all_of([fact])) for fact in interface.limits]
+        self._assumptions = [(fact, all_of([fact])) for fact in interface.assumptions]
+
+    def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], Values]:
+        """The tensors of `interface.inputs`, and the value of each symbol."""
+        interface = self._interface
+        self._check_modes()
+        tensors = [self._read(names, readers) for names, readers in self._state]
+        sizes: Values = {}
+        for descriptor, leaf in zip(interface.arguments, self._leaves(args, kwargs), strict=True):
+            if descriptor in interface.inputs:
+                tensors.append(leaf)
+            else:
+                self._check_constant(descriptor, leaf, sizes)
+        for (descriptor, form), tensor in zip(interface.inputs.items(), tensors, strict=True):
+            _check_class(descriptor, form, tensor)
+        plain = [part for tensor in tensors for part in subclasses.parts(tensor)]
+        for (descriptor, kind), part in zip(self._kinds, plain, strict=True):
+            if (part.dtype, part.device, part.dim()) != (kind.dtype, kind.device, len(kind.shape)):
+                self._refuse_type(descriptor, part, kind)
+        for symbol, (_, (n, method, dim)) in self._sources.items():
+            sizes.setdefault(symbol, getattr(plain[n], method)(dim))
+        for (descriptor, kind), part, (shape, _) in zip(
+            self._kinds, plain, self._layouts(sizes), strict=True
+        ):
+            if part.shape != shape:
+                self._refuse_type(descriptor, part, kind)
+        for fact, holds in self._limits:
+            if not holds(sizes):
+                self.refuse_sizes(fact, sizes, "dynamic_shapes declared")
+        return tensors, sizes
+
+    def broken_assumption(self, sizes: Values) -> Any:
+        return next((fact for fact, holds in self._assumptions if not holds(sizes)), None)
+
+    def refuse_sizes(self, fact: Any, sizes: Values, who: str) -> NoReturn:
+        found = " and ".join(f"{self._in_words(s)} is {sizes[s.name]}" for s in fact.free_symbols)
+        raise ValueError(f"{found}, but {who} {self._in_words(fact)}. {_AGAIN} for these sizes.")
+
+    def laid_out(
+        self, tensors: list[Tensor], sizes: Values, written: Collection[int]
+    ) -> list[Tensor]:
+        """The tensors, with a copy for each whose strides are not those of the graph."""
+        layouts, result = iter(self._layouts(sizes)), []
+        for descriptor, tensor in zip(self._interface.inputs, tensors, strict=True):
+            for part in subclasses.parts(tensor):
+                shape, strides = next(layouts)
+                if part.stride() != strides or part.is_conj() or part.is_neg():
+                    tensor = _with_layout(descriptor, tensor, part, shape, strides)
+            result.append(tensor)
+        copied = [n for n, tensor in enumerate(tensors) if result[n] is not tensor]
+        for n in copied if written else ():
+            for other in range(len(tensors)) if n in written else written:
+                if other != n and shares_storage(tensors[n], tensors[other]):
+                    self.refuse_overlap()
+        return result
+
+    def refuse_overlap(self) -> NoReturn:
+        raise ValueError(
+            "An input that the graph writes to shares memory with another. Pass a clone of one."
+        ) from None
+
+    def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        interface = self._interface
+        if kwargs.keys() == set(self._keywords):
+            kwargs = {name: kwargs[name] for name in self._keywords}
+        leaves, structure = tree_flatten((list(args), kwargs))
+        if structure != interface.call_structure:
+            expected = [*map(name_of, interface.arguments)]
+            found = [*map(name_of, flatten_call(args, kwargs)[0])]
+            given = "them in other containers" if found == expected else ", ".join(found) or "none"
+            raise TypeError(
+                f"The graph was exported for the arguments {', '.join(expected)}, "
+                f"but this call has {given}."
+            )
+        return leaves
+
+    def _check_modes(self) -> None:
+        for path, module, is_training in self._submodules:
+            if module.training != is_training:
+                raise ValueError(
+                    f"{f'`{path}`' if path else 'The module'} was exported in "
+                    f"{'train' if is_training else 'eval'}() mode, and is now in the other. "
+                    "Export a graph for each mode."
+                )
+
+    def _read(self, names: Sequence[str], readers: Sequence[Any]) -> Tensor:
+        tensor = readers[0](self._interface.module)
+        for name, read in zip(names[1:], readers[1:], strict=True):
+            if read(self._interface.module) is not tensor:
+                raise ValueError(f"{name} is no longer tied to {names[0]}. {_AGAIN}.")
+        return tensor
+
+    def _check_constant(self, descriptor: Descriptor, leaf: Any, sizes: Values) -> None:
+        constant = self._interface.constants[descriptor]
+        if isinstance(constant, sympy.Symbol) and type(leaf) is int:
+            constant = sizes.setdefault(constant.name, leaf)
+        if type(leaf) is not type(constant) or repr(leaf) != repr(constant):
+            raise ValueError(
+                f"{name_of(descriptor)} is {leaf!r}, but the graph was exported for {constant!r}. "
+                "To let a number vary, pass it as a tensor."
+            )
+
+    def _refuse_type(self, descriptor: Descriptor, part: Tensor, kind: TensorType) -> NoReturn:
+        shape = (*map(self._in_words, kind.shape),)
+        expected = TensorType(shape, (), kind.dtype, kind.device)
+        is_resized = (part.dtype, part.device, part.dim()) == (kind.dtype, kind.device, len(shape))
+        raise ValueError(
+            f"{name_of(descriptor)} is {TensorType.of(part)} on {part.device}, but the graph was "
+            f"exported for {expected} on {kind.device}. "
+            + ("To let a size vary, name it in dynamic_shapes." if is_resized else f"{_AGAIN}.")
+        )
+
+    def _in_words(self, expr: Any) -> str:
+        symbols = getattr(expr, "free_symbols", ())
+        names = {s: sympy.Symbol(self._sources.get(s.name, [s.name])[0]) for s in symbols}
+        if not names:
+            return str(expr)
+        with sympy.evaluate(False):
+            return private.PythonPrinter().doprint(expr.xreplace(names))
+
+
+def _check_class(descriptor: Descriptor, form: Form, tensor: Any) -> None:
+    kind = form.structure.kind
+    if not (Structure.of(tensor) == form.structure if kind else type(tensor) in _PLAIN):
+        raise TypeError(
+            f"{name_of(descriptor)} is a {type(tensor).__name__}, but the graph was exported for a "
+            f"{f'{kind.__name__} like the example' if kind else 'plain tensor'}."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name_of(descriptor)} is sparse or nested. Make it dense.")
+
+
+def _with_layout(
+    descriptor: Descriptor, tensor: Tensor, part: Tensor, shape: Any, strides: Any
+) -> Tensor:
+    dims = zip(shape, part.stride(), strides, strict=True)
+    if not (part.is_conj() or part.is_neg()) and (
+        0 in shape or all(n == 1 or a == b for n, a, b in dims)
+    ):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=part.dtype, device=part.device)
+    is_dense = 0 not in strides and copy.untyped_storage().nbytes() == copy.nbytes
+    if part is not tensor or not (is_dense or 0 in shape):
+        raise ValueError(
+            f"{name_of(descriptor)} has the strides {part.stride()}, but the graph was exported "
+            f"for {strides}. {_AGAIN}."
+        )
+    return copy.copy_(tensor)

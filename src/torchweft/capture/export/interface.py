@@ -1,0 +1,124 @@
+"""How the tensors of a call relate to the flat inputs and outputs of a joint graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
+
+from torchweft.capture import subclasses
+from torchweft.capture.subclasses import Structure
+from torchweft.capture.tracing import frozen_type
+from torchweft.core.descriptors import Descriptor, Input, Output, Part
+from torchweft.core.graph import TensorType
+from torchweft.core.symbolic import Values, evaluator, frozen
+
+
+def parts_of(descriptor: Descriptor, structure: Structure) -> list[Descriptor]:
+    """A descriptor for each plain tensor inside the one described."""
+    if structure.kind is None:
+        return [descriptor]
+    return [x for name, inner in structure.inner for x in parts_of(Part(descriptor, name), inner)]
+
+
+def whole(descriptor: Descriptor) -> Descriptor:
+    return whole(descriptor.of) if isinstance(descriptor, Part) else descriptor
+
+
+def flatten_call(args: Iterable[Any], kwargs: Mapping[str, Any]) -> tuple[dict[Any, Any], TreeSpec]:
+    """The leaves of the arguments, by descriptor."""
+    leaves, structure = tree_flatten_with_path((list(args), dict(kwargs)))
+    roots = "args", "kwargs"
+    return {Input(roots[path[0].idx] + keystr(path[1:])): x for path, x in leaves}, structure  # type: ignore[attr-defined]
+
+
+def flatten_result(result: Any) -> tuple[dict[Descriptor, Any], TreeSpec]:
+    leaves, structure = tree_flatten_with_path(result)
+    return {Output(keystr(path)): leaf for path, leaf in leaves}, structure
+
+
+@dataclass(frozen=True)
+class Form:
+    """All about a tensor but its values. Symbolic sizes are expressions."""
+
+    structure: Structure
+    types: tuple[TensorType, ...]
+    """Of its plain parts."""
+    outer_layouts: Any
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor, requires_grad: bool) -> Form:
+        types = tuple(frozen_type(TensorType.of(part)) for part in subclasses.parts(tensor))
+        layouts = map_aggregate(subclasses.outer_layouts(tensor), frozen)
+        return cls(Structure.of(tensor), types, layouts, requires_grad)
+
+    def build(self, plain: Iterable[Tensor], sizes: Values) -> Tensor:
+        return self.structure.build(iter(plain), iter(evaluator(self.outer_layouts)(sizes)))
+
+    def empty(self, sizes: Values) -> Tensor:
+        plain = (
+            torch.empty_strided(
+                *evaluator((kind.shape, kind.strides))(sizes), dtype=kind.dtype, device=kind.device
+            )
+            for kind in self.types
+        )
+        return self.build(plain, sizes)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a graph was exported for. An edit of the graph leaves this as it is."""
+
+    arguments: list[Descriptor]
+    """The leaves of a call, in the order of `call_structure`."""
+    call_structure: TreeSpec
+    results: list[Descriptor]
+    result_structure: TreeSpec
+    inputs: dict[Descriptor, Form]
+    """The tensors: first those that are read from `module`, then those among the arguments."""
+    constants: dict[Descriptor, Any]
+    """The other arguments."""
+    outputs: dict[Descriptor, Form]
+    """The tensors among the results, and the gradients."""
+    hints: Values
+    """The value of each symbol in the example."""
+    assumptions: list[Any]
+    """What the trace assumed of the symbols."""
+    limits: list[Any] = field(default_factory=list)
+    """What the user declared of them."""
+    holds_anyway: Callable[[Any, Any, Values], bool] | None = None
+    """Whether the graph is right for the arguments of a call that breaks an assumption."""
+    module: torch.nn.Module | None = None
+    names: dict[Descriptor, list[str]] = field(default_factory=dict)
+    """Of each parameter and buffer that is read from `module`. A tied one has several."""
+    modes: dict[str, bool] = field(default_factory=dict)
+    """The `training` flag of each submodule."""
+    is_grad_enabled: bool = True
+    unversioned: frozenset[Descriptor] = frozenset()
+    """The inputs whose mutation does not show in their version, as through `data`."""
+
+
+def assumptions_of(shape_env: Any, symbols: Iterable[str]) -> list[Any]:
+    """The guards on these symbols. PyTorch also takes it that a symbolic size is not 0 or 1."""
+    names = set(symbols)
+    sizes = [s for s in shape_env.backed_var_to_val if s.name in names and s.is_positive]
+    guards = [shape_env.replace(guard.expr) for guard in shape_env.guards]
+    return [sympy.Ge(size, 2) for size in sizes] + [
+        guard
+        for guard in guards
+        if guard is not sympy.true and {symbol.name for symbol in guard.free_symbols} <= names
+    ]
+
+
+def hints_of(shape_env: Any, inputs: Iterable[Form], numbers: Iterable[Any] = ()) -> Values:
+    """The example's value of each size, stride and number that is a symbol."""
+    layouts = [x for form in inputs for kind in form.types for x in kind.shape + kind.strides]
+    symbols = [x for x in (*layouts, *numbers) if isinstance(x, sympy.Symbol)]
+    return {symbol.name: int(shape_env.backed_var_to_val[symbol]) for symbol in symbols}
