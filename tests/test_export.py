@@ -312,7 +312,7 @@ def test_a_size_of_one_is_served_only_if_the_module_would_do_the_same():
     shapes = [{0: Dim.DYNAMIC}]
     check(two_layers(), x_of(), shapes=shapes, calls=[(x_of(1),), (x_of(0),), (x_of(5),)])
     for forward in (
-        torch.squeeze,
+        lambda x: x.squeeze(),
         lambda x: x - 1 if x.shape[0] > 1 else 1 - x,
     ):
         compiled = compile_joint(export_joint(forward, (x_of(),), dynamic_shapes=shapes))
