@@ -7,17 +7,19 @@ from torchweft._api import (
     explain,
     last_backward_traces,
     last_traces,
+    load_step,
     register_effect,
     register_lowering,
 )
 from torchweft.capture.export.compiled import compile_joint
 from torchweft.capture.export.export import export_joint
 from torchweft.capture.export.joint import Joint
-from torchweft.core.errors import CaptureError, ToolchainError, WeftError
+from torchweft.core.errors import CaptureError, SavedStepError, ToolchainError, WeftError
 
 __all__ = [
     "CaptureError",
     "Joint",
+    "SavedStepError",
     "ToolchainError",
     "WeftError",
     "compile",
@@ -28,6 +30,7 @@ __all__ = [
     "export_joint",
     "last_backward_traces",
     "last_traces",
+    "load_step",
     "register_effect",
     "register_lowering",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Trace
 from torchweft.core.registry import registry
 from torchweft.report.report import Report
+from torchweft.saving.loaded import LoadedStep
 
 F = TypeVar("F", bound=Callable[..., Any])
 _RECORDS = "_weft_backend"
@@ -43,7 +45,7 @@ def compile(
     return compiled
 
 
-def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> Callable[..., Any]:
+def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> CompiledStep:
     """A whole training step, backward and optimizers included, as one native call.
 
     `state` lists the modules and optimizers that the step trains. They stay the user's own.
@@ -56,6 +58,11 @@ def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> Calla
                 f"expected modules and optimizers after the step, not a {type(owner).__name__}"
             )
     return CompiledStep(step, state, Options.parse(options))
+
+
+def load_step(folder: str | os.PathLike[str]) -> LoadedStep:
+    """The step that `step.save(folder)` wrote, ready to go on. It runs the folder's native code."""
+    return LoadedStep(folder)
 
 
 def _compilations(compiled: Any) -> list[Compilation]:

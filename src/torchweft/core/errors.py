@@ -13,5 +13,13 @@ class CaptureError(WeftError):
     """The program does something that a compiled graph cannot repeat."""
 
 
+class SavedStepError(WeftError):
+    """A step cannot be saved, or a saved one cannot be loaded or cannot go on."""
+
+
+class Unsavable(Exception):
+    """Never reaches the user: `save` raises `SavedStepError` with this cause."""
+
+
 class Untraceable(Exception):
     """Never reaches the user: a front door runs the graph in PyTorch, or raises `CaptureError`."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,13 +17,15 @@ from torchweft.capture.compiled import draw_seed
 from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.step import trees
 from torchweft.capture.step.adapted import adapted
+from torchweft.capture.step.examples import Example
 from torchweft.capture.step.inputs import Inputs
 from torchweft.capture.step.origins import user_line
+from torchweft.capture.step.saving import Outline, contents_of
 from torchweft.capture.step.stand_ins import Varying
 from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrace
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
-from torchweft.core.errors import CaptureError
+from torchweft.core.errors import CaptureError, SavedStepError, Unsavable
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
@@ -29,6 +33,7 @@ from torchweft.core.symbolic import SEED, Values, evaluator
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.rematerialise import rematerialise
 from torchweft.pipeline import Handover, compile_graph
+from torchweft.saving import folder as folders
 
 MOST_COMPILATIONS = 16
 _OVERLAP = "the whole step, because a tensor that it writes shares memory with another"
@@ -36,12 +41,19 @@ _OVERLAP = "the whole step, because a tensor that it writes shares memory with a
 
 class _Program:
     def __init__(
-        self, trace: StepTrace, leaves: Sequence[Any], options: Options, compilation: Compilation
+        self,
+        trace: StepTrace,
+        structure: trees.Structure,
+        leaves: Sequence[Any],
+        options: Options,
+        compilation: Compilation,
     ) -> None:
         self.compilation, self.inputs = compilation, Inputs(trace, leaves)
         sizes = Sizes(trace.scalars.shape_env)
         graph = rematerialise(trace.graph, sizes, options.memory_budget)
         self._run = compile_graph(graph, sizes, Handover(), options, compilation.forward)
+        self.example = Example(structure, leaves, trace.state.modules(), trace.argument_symbols)
+        self.outline = Outline(trace, graph, sizes, self._run, options)
         self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))
         self._written, self._draws, self._late_items = trace.written, trace.draws, trace.late_items
         self._parts, self._outputs, self._structure = (
@@ -86,6 +98,7 @@ class CompiledStep:
         self._varying: dict[trees.Structure, Varying] = {}
         self._varying_slots: dict[Any, Any] = {}
         self._is_warm = self._has_just_run_eagerly = False
+        self._last_call: tuple[Example, Values] | None = None
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -95,12 +108,49 @@ class CompiledStep:
             if found:
                 program, inputs, addresses, values = found
                 if not program.overlaps(addresses, values):
+                    self._last_call = program.example, values
                     return program(inputs, addresses, values)
                 self._list(program.compilation, _OVERLAP)
+            example = Example(structure, leaves, self._owners)
             with adapted(self._owners, self._options):
                 result = self._step(*args, **kwargs)
-            self._is_warm = True
+            self._is_warm, self._last_call = True, (example, {})
             return result
+
+    def save(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Writes the step and its state for `load_step`, and trains nothing.
+
+        It is saved for arguments like those of its last call, or like those that are given.
+        """
+        path = Path(folder).expanduser()
+        with self._lock:
+            try:
+                folders.write(self._contents(args, kwargs), path)
+            except Unsavable as cause:
+                raise SavedStepError(f"Cannot save the step: {cause}.") from None
+
+    def _contents(self, args: Any, kwargs: Any) -> folders.Contents:
+        if not self._last_call:
+            raise Unsavable("it has not run yet. Call it once, so that its optimizer has its state")
+        example, values = self._last_call
+        with example.modes():
+            structure, leaves = trees.flatten_call(args, kwargs)
+            if not leaves:
+                structure, leaves = example.structure, example.leaves(values)
+            had_run_eagerly, self._has_just_run_eagerly = self._has_just_run_eagerly, True
+            try:
+                found = self._find(structure, leaves) or self._compile(structure, leaves)
+            finally:
+                self._has_just_run_eagerly = had_run_eagerly
+            if not found:
+                raise Unsavable(
+                    "its next call would run in PyTorch, because an optimizer has state to make "
+                    f"or the step has been compiled {MOST_COMPILATIONS} times"
+                )
+            program, inputs, addresses, values = found
+            if program.overlaps(addresses, values):
+                raise Unsavable("a tensor that it writes shares memory with another")
+            return contents_of(program.outline, self._owners, structure, leaves, inputs, values)
 
     def _find(self, structure: trees.Structure, leaves: Sequence[Any]) -> Any:
         programs = self._programs.get(structure, [])
@@ -160,7 +210,7 @@ class CompiledStep:
         try:
             with compilation.forward.compiling(f"the step at {compilation.line}"):
                 trace = self._most_general_trace(structure, leaves, varying)
-                programs.insert(0, _Program(trace, leaves, self._options, compilation))
+                programs.insert(0, _Program(trace, structure, leaves, self._options, compilation))
         except StartsOptimizer:
             return None
         except ChangesState:

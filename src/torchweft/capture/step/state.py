@@ -190,6 +190,9 @@ class State:
         self._pending.append((value, path))
         self._drain()
 
+    def modules(self) -> list[torch.nn.Module]:
+        return [m.owner for m in self.namespaces if isinstance(m.owner, torch.nn.Module)]
+
     def has_reached(self, value: Any) -> bool:
         return id(value) in self._reached or any(m.container is value for m in self.followed)
 

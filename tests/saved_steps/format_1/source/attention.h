@@ -1,0 +1,33 @@
+// Single-threaded attention for one head: dropout(softmax(q k^T * scale + bias)) v.
+//
+// Sizes and strides count elements. `workspace` is 3 * L2_BYTES bytes private to the thread and
+// 64-byte aligned. `statistics` carries two floats per query from forward to backward.
+#pragma once
+
+#include <stdint.h>
+
+// Element (i, j) is data[i*row + j*column].
+typedef struct {
+    float *data;
+    int64_t row, column;
+} AttentionMatrix;
+
+typedef struct {
+    int64_t queries, keys, depth, value_depth; // all at least 1
+    AttentionMatrix q, k, v;                   // any strides
+    AttentionMatrix bias;                      // data may be NULL; column is 1 or 0
+    float scale, drop;                         // drop is a probability below 1
+    int is_causal;                             // query i sees keys j <= i
+    int is_safe;                               // a row of -inf scores gives zeros, not NaN
+    int64_t key, counter; // (i, j) is kept iff uniform_f32(key, counter + i*keys + j) >= drop
+} Attention;
+
+// Computes queries [first, last). `out` and `statistics` point at query 0, and out.column is 1.
+void attention_forward(const Attention *a, int64_t first, int64_t last, AttentionMatrix out,
+                       float *statistics, void *workspace);
+
+// The three gradients have column 1. grad_q is overwritten, and so are grad_k and grad_v unless
+// `accumulate` asks to add to them.
+void attention_backward(const Attention *a, AttentionMatrix out, AttentionMatrix grad_out,
+                        const float *statistics, AttentionMatrix grad_q, AttentionMatrix grad_k,
+                        AttentionMatrix grad_v, int accumulate, void *workspace);

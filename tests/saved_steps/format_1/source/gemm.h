@@ -1,0 +1,26 @@
+// Single-threaded matrix products. Sizes and strides count elements; any are allowed, even 0.
+//
+// gemm_T         c[i*c_row + j] (+)= sum over p of a[i*a_row + p*a_col] * b[p*b_row + j*b_col]
+// gemm_pack_T    packs columns [first, last) of the k x n matrix b; first is a multiple of 64,
+//                last is one too or is n; `packed` holds k * roundup(n, 64) elements
+// gemm_packed_T  gemm_T with all of b packed beforehand
+//
+// `workspace` is 2 * L2_BYTES bytes private to the thread. It and `packed` are 64-byte aligned.
+#pragma once
+
+#include <stdint.h>
+
+#define DECLARE_GEMM(suffix, T)                                                                 \
+    void gemm_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,              \
+                       int64_t a_col, const T *b, int64_t b_row, int64_t b_col, T *c,           \
+                       int64_t c_row, int accumulate, void *workspace);                         \
+    void gemm_pack_##suffix(int64_t n, int64_t k, const T *b, int64_t b_row, int64_t b_col,     \
+                            T *packed, int64_t first, int64_t last);                            \
+    void gemm_packed_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,       \
+                              int64_t a_col, const T *packed, T *c, int64_t c_row,              \
+                              int accumulate, void *workspace);
+
+DECLARE_GEMM(f32, float)
+DECLARE_GEMM(f64, double)
+
+#undef DECLARE_GEMM
