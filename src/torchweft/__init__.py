@@ -2,6 +2,7 @@
 
 from torchweft import descriptors
 from torchweft._api import (
+    check,
     compile,
     compile_step,
     explain,
@@ -22,6 +23,7 @@ __all__ = [
     "SavedStepError",
     "ToolchainError",
     "WeftError",
+    "check",
     "compile",
     "compile_joint",
     "compile_step",

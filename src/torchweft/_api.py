@@ -16,6 +16,8 @@ from torchweft.core import private
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Trace
 from torchweft.core.registry import registry
+from torchweft.report.check import compare
+from torchweft.report.check.verdict import Verdict
 from torchweft.report.report import Report
 from torchweft.saving.loaded import LoadedStep
 
@@ -83,6 +85,16 @@ def explain(compiled: Any = None) -> Report:
         return Report(registry().compilations)
     graph_breaks = getattr(getattr(compiled, _RECORDS, None), "graph_breaks", ())
     return Report(_compilations(compiled), compiled, graph_breaks)
+
+
+def check(compiled: Any, /, *args: Any, **kwargs: Any) -> Verdict:
+    """Runs one call in Weft, in eager and in float64, and undoes all that it changes.
+
+    The verdict names the first kernel and line that diverge or make a NaN. A function from
+    `compile` is also differentiated.
+    """
+    _compilations(compiled)
+    return compare.check(compiled, args, kwargs)
 
 
 def last_traces(compiled: Any) -> list[Trace]:

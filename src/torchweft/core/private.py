@@ -44,6 +44,7 @@ empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[a
 is_profiling = torch._C._autograd._profiler_enabled
 profiler_range = torch._C._profiler._RecordFunctionFast
 increment_versions = torch._C._increment_version
+set_versions = torch._C._autograd._unsafe_set_version_counter
 GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
 TensorGuards = torch._C._dynamo.guards.TensorGuards
 optimize = torch._dynamo.optimize

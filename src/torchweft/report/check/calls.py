@@ -1,0 +1,98 @@
+"""One call, with its backward, as something that can be run any number of times."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torchweft.capture.step import trees
+from torchweft.report.check.snapshot import Snapshot
+
+Results = dict[str, Tensor]
+"""The outputs, and all state that was changed, by name."""
+
+
+def _has_history(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.grad_fn is not None
+
+
+class Call:
+    """An argument with an autograd history is replaced, so that the user's graph is left alone."""
+
+    def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], differentiates: bool) -> None:
+        self.differentiates, self._arguments = differentiates, (args, kwargs)
+        given = tree_leaves(self._arguments)
+        self._leaves = {id(x): x.detach().requires_grad_() for x in given if _has_history(x)}
+        self.roots = [(self._leaves.get(id(x), x), f"argument {n}") for n, x in enumerate(args)]
+        self.roots += ((x, name) for name, x in kwargs.items())
+        self.roots += ((leaf, "an argument") for leaf in self._leaves.values())
+
+    def __call__(
+        self,
+        function: Callable[..., Any],
+        snapshot: Snapshot,
+        *contexts: contextlib.AbstractContextManager[Any],
+    ) -> Results:
+        """The last context is the first to hear of each operator."""
+        try:
+            with contextlib.ExitStack() as stack:
+                for context in contexts:
+                    stack.enter_context(context)
+                outputs = self.advance(function, snapshot)
+                changed = snapshot.changed()
+        finally:
+            assigned = snapshot.rewind()
+        named = {f"output {n}": x for n, x in enumerate(outputs) if x is not None}
+        return named | changed | assigned
+
+    def advance(self, function: Callable[..., Any], snapshot: Snapshot) -> list[Tensor | None]:
+        args, kwargs = self._arguments
+        if self._leaves:
+            copies = {key: leaf.clone() for key, leaf in self._leaves.items()}
+            args, kwargs = tree_map(lambda x: copies.get(id(x), x), self._arguments)
+        outputs: list[Any] = []
+        trees.flatten(function(*args, **kwargs), outputs)
+        if self.differentiates:
+            _backward([*filter(_has_history, outputs)], snapshot)
+        return [*map(_as_tensor, outputs)]
+
+
+def _as_tensor(output: Any) -> Tensor | None:
+    """A copy, since an output may be state that is about to be restored."""
+    if isinstance(output, Tensor):
+        return output.detach().clone()
+    return torch.tensor(output) if isinstance(output, int | float) else None
+
+
+class BackwardFails(Exception):
+    """As it does when the function has run it already."""
+
+
+def _backward(outputs: list[Tensor], snapshot: Snapshot) -> None:
+    """Random tangents, because ones would hide any fault behind a softmax or a norm."""
+    for leaf in _leaves_behind(outputs):
+        snapshot.reach(leaf, "a tensor")
+        leaf.grad = None
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in outputs]
+    try:
+        torch.autograd.backward(outputs, tangents, retain_graph=True)
+    except RuntimeError as error:
+        if "a second time" in str(error):
+            raise BackwardFails from error
+        raise
+
+
+def _leaves_behind(outputs: list[Tensor]) -> Iterator[Tensor]:
+    pending, seen = [output.grad_fn for output in outputs], set()
+    while pending:
+        node: Any = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += (following for following, _ in node.next_functions)
+            yield from [node.variable] if type(node).__name__ == "AccumulateGrad" else []

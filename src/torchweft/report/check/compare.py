@@ -1,0 +1,155 @@
+"""The runs that make up a check, and which of their findings to report."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, get_args
+
+import torch
+
+from torchweft.capture.step import trees
+from torchweft.capture.step.adapted import adapted
+from torchweft.capture.step.compiled import CompiledStep
+from torchweft.core.errors import CaptureError, Untraceable
+from torchweft.report.check.calls import BackwardFails, Call, Results
+from torchweft.report.check.draws import Replay
+from torchweft.report.check.kernels import Inspection, has_nan
+from torchweft.report.check.lowerings import LoweringAudit
+from torchweft.report.check.modes import Float64
+from torchweft.report.check.snapshot import Snapshot
+from torchweft.report.check.tolerance import Comparison, beyond_rounding
+from torchweft.report.check.verdict import Finding, Phase, Verdict
+
+_MOST_EAGER_STEPS = 2
+_PHASES = get_args(Phase)
+
+
+def check(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+    try:
+        if isinstance(compiled, CompiledStep):
+            return _check_step(compiled, args, kwargs)
+        model = getattr(compiled, "_orig_mod", compiled)
+        call = Call(args, kwargs, differentiates=True)
+        return _Check(compiled, compiled, call, [(model, type(model).__name__)]).verdict()
+    except Untraceable as cause:
+        raise CaptureError(f"check cannot repeat this call and undo it: {cause}.") from cause
+
+
+def _check_step(step: CompiledStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
+    """A step that is not yet compiled for this call stays so: a double takes its place."""
+    function, owners, options = step._step, step._owners, step._options
+
+    def eager(*args: Any, **kwargs: Any) -> Any:
+        with adapted(owners, options):
+            return function(*args, **kwargs)
+
+    if not step._find(*trees.flatten_call(args, kwargs)):
+        step = CompiledStep(function, owners, options)
+        step._is_warm = True
+    call = Call(args, kwargs, differentiates=False)
+    roots = [*((owner, type(owner).__name__) for owner in owners), (function, "step")]
+    if (attempt := _Check(step, eager, call, roots)).inspection.programs:
+        return attempt.verdict()
+    start = attempt.snapshot
+    try:
+        for _ in range(_MOST_EAGER_STEPS):  # These make an optimizer's state, for one.
+            with torch.compiler.set_stance("force_eager"), start.watching():
+                call.advance(eager, start)
+            if (attempt := _Check(step, eager, call, roots)).inspection.programs:
+                break
+        return attempt.verdict("this is a later step on the same arguments: the next is eager's")
+    finally:
+        start.rewind()
+
+
+class _Check:
+    def __init__(
+        self,
+        compiled: Callable[..., Any],
+        eager: Callable[..., Any],
+        call: Call,
+        roots: Sequence[tuple[Any, str]],
+    ) -> None:
+        self._eager, self._call = eager, call
+        self.snapshot = snapshot = Snapshot([*roots, *call.roots])
+        self.inspection = Inspection()
+        try:
+            self._run_eager(snapshot.watching())
+        except BackwardFails:
+            call.differentiates = False
+        self._found = call(compiled, snapshot)  # It also compiles whatever is missing.
+        call(compiled, snapshot, self.inspection.watching())
+
+    def _run_eager(self, mode: Any, replay: Replay | None = None) -> Results:
+        replay = replay or Replay(self.inspection.draws)
+        stance = torch.compiler.set_stance("force_eager")
+        winding = replay.winding_with_the_generator()
+        return self._call(self._eager, self.snapshot, stance, winding, mode, replay)
+
+    def verdict(self, *notes: str) -> Verdict:
+        finding = self.inspection.divergence
+        if not finding and (wrong := self._wrong_results()) is None:
+            notes += ("eager could not be given Weft's random numbers, so only kernels count",)
+            finding = self._wrong_lowering()
+        elif not finding and wrong:
+            finding = self._wrong_lowering() or _unplaced(wrong)
+        finding = finding or self._nan() or Finding((self._extent(),))
+        return Verdict(**vars(finding.adding(*notes)))
+
+    def _wrong_results(self) -> dict[str, Comparison] | None:
+        """None where eager's cannot be compared."""
+        replay, float64 = Replay(self.inspection.draws), Float64()
+        eager = self._run_eager(float64, replay)
+        if not replay.has_matched:
+            return None
+        either, suspects = self._found | eager, {}
+        for name in sorted(either, key=lambda name: _PHASES.index(_phase_of(name))):
+            kept = self.snapshot.kept.get(name)
+            before = kept.before if kept and _phase_of(name) == "update" else None
+            absent = kept.before if kept else torch.zeros_like(either[name])
+            found, expected = self._found.get(name, absent), eager.get(name, absent)
+            comparison = Comparison(found, expected, float64.twin(expected), before)
+            if comparison.differs:
+                suspects[name] = comparison
+        return beyond_rounding(suspects, lambda jitter: self._run_eager(jitter).items())
+
+    def _wrong_lowering(self) -> Finding | None:
+        self._run_eager(audit := LoweringAudit())
+        if not (finding := audit.finding):
+            return None
+        for (line, phase), kernel in self.inspection.first_kernels.items():
+            if line == finding.line and (phase == "backward") == (finding.phase == "backward"):
+                return dataclasses.replace(finding, phase=phase, kernel=kernel)
+        return finding
+
+    def _nan(self) -> Finding | None:
+        """A NaN that reaches no result is harmless: many formulas mask one."""
+        if not (reached := [name for name, value in self._found.items() if has_nan(value)]):
+            return None
+        if self.inspection.nan:
+            return self.inspection.nan.adding(f"eager does the same, and it reaches {reached[0]}")
+        given = (name for name, kept in self.snapshot.kept.items() if has_nan(kept.before))
+        where = next((f"in {name} before the call" for name in given), "outside the graphs")
+        return Finding((f"it is first {where}, and reaches {reached[0]}",), "nan")
+
+    def _extent(self) -> str:
+        inspection = self.inspection
+        if not inspection.programs:
+            return "nothing of this call is compiled: print torchweft.explain(compiled) to see why"
+        return (
+            f"{len(inspection.kernels)} kernels, {inspection.values} values that they store and "
+            f"{len(self._found)} results are as close to float64 as rounding allows"
+        )
+
+
+def _phase_of(result: str) -> Phase:
+    if result.startswith("output "):
+        return "forward"
+    return "backward" if result.endswith(".grad") else "update"
+
+
+def _unplaced(wrong: dict[str, Comparison]) -> Finding:
+    name, comparison = next(iter(wrong.items()))
+    details = f"{name} {comparison}", "each kernel agrees with its graph, so the graph is at fault"
+    return Finding(details, "diverges", _phase_of(name))

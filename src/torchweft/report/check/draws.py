@@ -1,0 +1,131 @@
+"""Gives eager the random numbers that Weft's kernels drew, so that dropout can be compared."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.fx import Graph
+
+from torchweft.capture import schemas
+from torchweft.capture.compiled import draw_seed
+from torchweft.core import graph as aten_graph
+from torchweft.core import private
+from torchweft.core.symbolic import SEED, Values, evaluator
+from torchweft.lowering.decompositions import RANDOM_DECOMPOSITIONS
+from torchweft.report.check.references import uniform
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class _Stream:
+    size: int
+    is_dropout: bool
+    """Weft's dropout keeps the high numbers, and the `bernoulli_` in eager's the low ones."""
+
+
+class Draws:
+    """The streams of each seed, in the order in which programs drew the seeds."""
+
+    def __init__(self) -> None:
+        self.seeds: dict[int, dict[int, _Stream]] = {}
+        self.is_in_eagers_order = True
+
+    def note(self, graph: Graph, values: Values) -> None:
+        if SEED.name in values:
+            streams = dict(_streams(graph, values))
+            known = self.seeds.setdefault(values[SEED.name], streams)
+            self.is_in_eagers_order &= streams.keys() <= known.keys()
+
+
+def _streams(graph: Graph, values: Values) -> Iterator[tuple[int, _Stream]]:
+    node: Any
+    for node in graph.find_nodes(op="call_function", target=aten_graph.uniform):
+        is_dropout = any(user.target is aten.ge.Scalar for user in node.users)
+        yield node.args[0], _Stream(math.prod(evaluator(node.args[1])(values)), is_dropout)
+    for node in graph.find_nodes(op="call_function", target=aten_graph.attention):
+        q, k, _, _, how = node.args
+        scores = *q.meta["type"].shape[:-1], k.meta["type"].shape[-2]
+        if how.drop:
+            yield how.stream, _Stream(math.prod(evaluator(scores)(values)), True)
+
+
+class Replay(private.TorchDispatchMode):
+    """A program begins where the generator's next number is its seed, and ends with its streams."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, draws: Draws) -> None:
+        super().__init__()
+        self._seeds = [(0, {-1: _Stream(0, False)}), *draws.seeds.items()]
+        self._program = self._stream = 0
+        self._sizes_match = draws.is_in_eagers_order
+
+    @property
+    def has_matched(self) -> bool:
+        return self._sizes_match and self._program == len(self._seeds) - 1 and self._is_spent
+
+    @property
+    def _is_spent(self) -> bool:
+        return self._stream > max(self._seeds[self._program][1], default=0)
+
+    @contextlib.contextmanager
+    def winding_with_the_generator(self) -> Iterator[None]:
+        """A checkpoint restores the generator's state to draw the same numbers again."""
+        get, restore, marks = torch.get_rng_state, torch.set_rng_state, {}
+
+        def get_rng_state() -> Tensor:
+            state = get()
+            marks[id(state)] = state, self._program, self._stream
+            return state
+
+        def set_rng_state(new_state: Tensor) -> None:
+            restore(new_state)
+            if id(new_state) in marks:
+                _, self._program, self._stream = marks[id(new_state)]
+
+        with mock.patch.multiple(torch, get_rng_state=get_rng_state, set_rng_state=set_rng_state):
+            yield
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+            self._begin_next_program()
+            result = NotImplemented if self._is_spent else self._as_weft(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return op(*args, **kwargs)
+
+    def _begin_next_program(self) -> None:
+        if self._is_spent and self._program + 1 < len(self._seeds):
+            state = torch.default_generator.get_state()
+            if draw_seed() == self._seeds[self._program + 1][0]:
+                self._program, self._stream = self._program + 1, 0
+            else:
+                torch.default_generator.set_state(state)
+
+    def _as_weft(self, op: Any, args: Any, kwargs: Any) -> Any:
+        seed, streams = self._seeds[self._program]
+        stream = streams.get(self._stream)  # There is none for numbers that nothing uses.
+        if op is aten.rand.default:
+            if (kwargs.get("dtype") or torch.get_default_dtype()) is not torch.float32:
+                return NotImplemented
+            self._sizes_match &= stream is None or stream.size == math.prod(args[0])
+            self._stream += 1
+            return uniform(seed, self._stream - 1, args[0], kwargs.get("device") or "cpu")
+        is_in_place = op._schema.is_mutable
+        rule = RANDOM_DECOMPOSITIONS.get(schemas.functional_variant(op) if is_in_place else op)
+        with self:
+            if op is aten.bernoulli_.float and stream and stream.is_dropout:
+                mask, keep = args[0], schemas.by_name(op, args, kwargs).get("p", 0.5)
+                unit = torch.rand(mask.shape, dtype=torch.float32, device=mask.device)
+                return mask.copy_(unit >= 1 - keep)
+            result = rule(*args, **kwargs) if rule else NotImplemented
+        return args[0].copy_(result) if is_in_place and result is not NotImplemented else result

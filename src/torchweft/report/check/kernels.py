@@ -1,0 +1,185 @@
+"""Holds each kernel to the ATen graph that it was made from, on the inputs that it really got."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from torchweft.capture.recorder import tensors_in
+from torchweft.core import graph as aten_graph
+from torchweft.core import private
+from torchweft.core.records import GraphRecord, KernelSummary
+from torchweft.core.registry import registry
+from torchweft.core.symbolic import Values
+from torchweft.ir.loops import Kernel
+from torchweft.report.check.draws import Draws
+from torchweft.report.check.interpreter import interpret
+from torchweft.report.check.modes import Float64
+from torchweft.report.check.probes import Probed
+from torchweft.report.check.tolerance import Comparison, beyond_rounding
+from torchweft.report.check.verdict import Finding, Phase
+from torchweft.runtime.executable import Executable
+
+
+def has_nan(value: Any) -> bool:
+    floats = (x for x in tensors_in(value) if x.is_floating_point() or x.is_complex())
+    return any(bool((x != x).to_dense().any()) for x in floats)
+
+
+class Inspection:
+    """What the programs that ran during one call showed."""
+
+    def __init__(self) -> None:
+        self.draws = Draws()
+        self.divergence: Finding | None = None
+        self.nan: Finding | None = None
+        """The first that left a program, whether or not it reached the call's results."""
+        self.kernels: dict[KernelSummary, None] = {}
+        self.first_kernels: dict[tuple[str, Phase], KernelSummary] = {}
+        """By the user's line and the phase."""
+        self.programs = self.values = 0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Every program in the process, since the call may reach other compiled functions."""
+        watched = []
+        try:
+            for compilation in registry().compilations:
+                for record in compilation.graphs:
+                    is_backward = record is not compilation.forward
+                    for executable in filter(None, (alive() for alive in record.executables)):
+                        watched.append(executable)
+                        executable.inspector = functools.partial(self._run, record, is_backward)
+            yield
+        finally:
+            for executable in watched:
+                executable.inspector = None
+
+    def _run(
+        self,
+        record: GraphRecord,
+        is_backward: bool,
+        executable: Executable,
+        inputs: Sequence[Any],
+        values: Values,
+        slab: Tensor | None,
+    ) -> Any:
+        graph = executable.graph
+        assert graph is not None
+        with torch.no_grad(), private.disable_autocast():
+            probed = Probed(executable, graph, inputs, values, slab)
+            phase_of = (lambda node: "backward") if is_backward else _phases(graph)
+            audit = _Audit(graph, probed, self._list(executable, record, phase_of), phase_of)
+            self.divergence, self.nan = (
+                self.divergence or audit.divergence(),
+                self.nan or audit.nan(),
+            )
+        self.draws.note(graph, probed.values)
+        self.programs += 1
+        self.values += len(probed.stored)
+        return executable.run(inputs, values, slab)
+
+    def _list(
+        self, executable: Executable, record: GraphRecord, phase_of: Callable[[Node], Any]
+    ) -> dict[int, KernelSummary]:
+        """Notes the program's kernels, and gives them by their positions among its steps."""
+        by_name, kernels = {kernel.name: kernel for kernel in record.kernels}, {}
+        for at, step in enumerate(executable.program.steps):
+            if isinstance(step, Kernel):
+                kernels[at] = kernel = by_name[executable.code.names[step]]
+                self.kernels[kernel] = None
+                for origin in (origin for nest in step.nests for origin in nest.origins):
+                    self.first_kernels.setdefault((origin.line, phase_of(origin.node)), kernel)
+        return kernels
+
+
+def _phases(graph: Graph) -> Callable[[Node], Phase]:
+    """An update follows a backward, on a line that has no derivative of its own."""
+    derivatives = [node for node in graph.nodes if "in_autograd" in node.meta]
+    lines = {node.meta.get("line") for node in derivatives}
+
+    def phase_of(node: Node) -> Phase:
+        if node.target is aten_graph.write_back:
+            node = node.all_input_nodes[-1]
+        if "in_autograd" in node.meta:
+            return "backward"
+        is_update = derivatives and node > derivatives[0] and node.meta.get("line") not in lines
+        return "update" if is_update else "forward"
+
+    return phase_of
+
+
+class _Audit:
+    """Of one run of one program."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        probed: Probed,
+        kernels: dict[int, KernelSummary],
+        phase_of: Callable[[Node], Any],
+    ) -> None:
+        self._graph, self._probed, self._kernels, self._phase_of = graph, probed, kernels, phase_of
+        self._interpret = functools.partial(
+            interpret, graph, probed.values, probed.given, probed.stored
+        )
+        self._suspects: dict[Node, Comparison] = {}
+        self._nan_makers: dict[Node, Node] = {}
+        """For each node that holds a NaN, the one that it came from."""
+        for node, result in self._interpret(float64 := Float64()):
+            if (found := probed.stored.get(node)) is not None:
+                before = probed.given[node.args[0]] if _is_write(node) else None  # type: ignore[index]
+                comparison = Comparison(found, result, float64.twin(result), before)
+                if comparison.differs:
+                    self._suspects[node] = comparison
+            if has_nan(result if found is None else found):
+                makers = filter(None, map(self._nan_makers.get, node.all_input_nodes))
+                self._nan_makers[node] = min(makers, default=node)
+
+    def divergence(self) -> Finding | None:
+        wrong = beyond_rounding(self._suspects, self._interpret)
+        if not wrong:
+            return None
+        first = min(wrong, key=self._probed.positions.__getitem__)
+        maker = _maker(first)
+        detail = f"the result of {aten_graph.operator_name(maker)} {wrong[first]}"
+        return self._finding("diverges", maker, first, detail)
+
+    def nan(self) -> Finding | None:
+        leaving = [*aten_graph.outputs(self._graph), *filter(_is_write, self._graph.nodes)]
+        makers = filter(None, map(self._nan_makers.get, leaving))
+        if not (maker := min((x for x in makers if x.op != "placeholder"), default=None)):
+            return None
+        positions, is_call = self._probed.positions, maker in self._probed.given
+        holders = (x for x in positions if self._nan_makers.get(x) is maker and not is_call)
+        where = ", which runs in PyTorch," if is_call else ""
+        detail = f"{aten_graph.operator_name(maker)}{where} makes it from operands that hold none"
+        return self._finding(
+            "nan", maker, min(holders, key=positions.__getitem__, default=None), detail
+        )
+
+    def _finding(self, problem: Any, maker: Node, holder: Node | None, detail: str) -> Finding:
+        kernel = self._kernels[self._probed.positions[holder]] if holder else None
+        return Finding((detail,), problem, self._phase_of(maker), maker.meta.get("line"), kernel)
+
+
+def _is_write(node: Node) -> bool:
+    return node.target is aten_graph.write_back
+
+
+def _maker(node: Node) -> Node:
+    """The operator whose numbers the node holds, behind any that only hand them on."""
+    handing_on = (aten_graph.write_back, torch.ops.aten.clone.default, operator.getitem)
+    while node.target in handing_on or aten_graph.is_view(node):
+        source = node.all_input_nodes[-1 if _is_write(node) else 0]
+        if source.op == "placeholder":
+            break
+        node = source
+    return node
