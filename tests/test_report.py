@@ -57,6 +57,17 @@ def test_breaks_fallbacks_and_recompilations_have_their_lines_and_reasons():
     assert "dynamo" in row_with(report, "compile time")
 
 
+def test_a_kernel_lists_the_lines_that_were_inlined_into_it():
+    def fn(x):
+        y = x + 1
+        return y.sum()
+
+    compiled = weft.compile(fn)
+    compiled(torch.ones(3))
+    (kernel,) = weft.explain(compiled).kernels
+    assert [Path(line).name for line in kernel.lines] == [line_of(fn, "+ 1"), line_of(fn, "sum")]
+
+
 def test_another_wrappers_guards_are_not_a_cause():
     def fn(x):
         return x.sin()

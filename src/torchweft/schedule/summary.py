@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+import operator
+from collections.abc import Mapping, Sequence
 
+from torch.fx import Node
+
+from torchweft.core import graph as aten_graph
 from torchweft.core.records import GraphRecord, KernelSummary, Remark
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Attention, Buffer, Extern, Kernel, Matmul, Nest, Program
+from torchweft.ir.loops import Attention, Buffer, Extern, Kernel, Matmul, Nest, Pack, Program
 
 _OPERATORS_IN_A_NAME = 5
 
@@ -17,7 +21,7 @@ def summarise(
 ) -> dict[Kernel, str]:
     """Fills in the record, and gives the name of each kernel."""
     record.finish("build")
-    names = {}
+    names, nodes = {}, fused_nodes(program)
     for step, live in zip(program.steps, _live_bytes(program), strict=True):
         if isinstance(step, Extern):
             call, name = step.call, step.call.origin.operator
@@ -26,12 +30,36 @@ def summarise(
             record.calls.append((name, Remark(call.origin.line, reason)))
         else:
             label = f"weft_{record.number}_{len(record.kernels)}"
-            record.kernels.append(_summary(step, label, sources[step]))
+            record.kernels.append(_summary(step, nodes[step], label, sources[step]))
             names[step] = name = record.kernels[-1].name
         record.memory.append((name, live))
     saved = {view.buffer for view in program.outputs[len(program.outputs) - program.saved :]}
     record.saved_bytes += sum(ix.hint(buffer.bytes) for buffer in saved)
     return names
+
+
+def fused_nodes(program: Program) -> dict[Kernel, list[Node]]:
+    """In the graph's order: those whose stages a kernel stores, and those inlined into them."""
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    stored = {origin.node for k in kernels for nest in k.nests for origin in nest.origins}
+    stored.update(step.call.origin.node for step in program.steps if isinstance(step, Extern))
+
+    def fused(kernel: Kernel) -> list[Node]:
+        own = {origin.node for nest in kernel.nests for origin in nest.origins}
+        pending = [x.node for nest in kernel.nests for x in nest.origins if type(nest) is not Pack]
+        inlined: set[Node] = set()
+        while pending:
+            operands = set(pending.pop().all_input_nodes) - stored - inlined
+            inlined |= operands
+            pending += operands
+        return sorted(own.union(filter(_computes, inlined)))
+
+    return {kernel: fused(kernel) for kernel in kernels}
+
+
+def _computes(node: Node) -> bool:
+    is_call = node.op == "call_function" and node.target is not operator.getitem
+    return is_call and not aten_graph.is_view(node)
 
 
 def _live_bytes(program: Program) -> list[int]:
@@ -60,16 +88,16 @@ def _multiplications(nest: Nest) -> int:
     return ix.hint(ix.product(nest.extents)) if isinstance(nest, Matmul) else 0
 
 
-def _summary(kernel: Kernel, label: str, source: str) -> KernelSummary:
-    operators = tuple(dict.fromkeys(origin.operator for origin in kernel.origins))
+def _summary(kernel: Kernel, nodes: Sequence[Node], label: str, source: str) -> KernelSummary:
+    stored = (origin.operator for origin in kernel.origins)
     words = dict.fromkeys(
-        name.removeprefix("aten.").partition(".")[0].strip("_") for name in operators
+        name.removeprefix("aten.").partition(".")[0].strip("_") for name in stored
     )
     sides = {(at.buffer, writes) for nest in kernel.nests for at, writes in nest.accesses()}
     return KernelSummary(
         name="_".join([label, *list(words)[:_OPERATORS_IN_A_NAME]]),
-        operators=operators,
-        lines=tuple(dict.fromkeys(origin.line for origin in kernel.origins)),
+        operators=tuple(dict.fromkeys(map(aten_graph.operator_name, nodes))),
+        lines=tuple(dict.fromkeys(node.meta.get("line", "?") for node in nodes)),
         flops=2 * sum(map(_multiplications, kernel.nests)),
         bytes=sum(ix.hint(buffer.bytes) for buffer, _ in sides if buffer not in kernel.scratch),
         source=source,

@@ -11,6 +11,7 @@ import sympy
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
+from torch.utils._pytree import tree_map_only
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
@@ -44,13 +45,13 @@ def interpret(
             break
         kind = node.meta["type"]
         if node in given:
-            result = _laid_out(given[node], kind, values)
+            result = laid_out(given[node], kind, values)
         else:
             args, kwargs = map_aggregate((node.args, node.kwargs), argument)
             with mode:
-                result = _laid_out(_call(node, values, args, kwargs), kind, values)
+                result = laid_out(_call(node, values, args, kwargs), kind, values)
         yield node, result
-        results[node] = _laid_out(stored[node].clone(), kind, values) if node in stored else result
+        results[node] = laid_out(stored[node].clone(), kind, values) if node in stored else result
         readers.subtract(node.all_input_nodes)
         for finished in (x for x in (node, *node.all_input_nodes) if not readers[x]):
             del results[finished]
@@ -64,15 +65,22 @@ def _call(node: Node, values: Values, args: Any, kwargs: Any) -> Any:
         return references.uniform(values[SEED.name], args[0], args[1], node.meta["type"].device)
     if target in (aten_graph.attention, aten_graph.attention_backward):
         return getattr(references, target.__name__)(values, *args)
-    result = target(*args, **kwargs)
+    try:
+        result = target(*args, **kwargs)
+    except RuntimeError:  # Tracing mixes half and single precision in ways that eager does not.
+        result = target(*tree_map_only(Tensor, _widened, args), **kwargs)
     return result.zero_() if "empty" in aten_graph.operator_name(node) else result
 
 
-def _laid_out(result: Any, kind: Any, values: Values) -> Any:
-    """Views further on count on the strides that were traced."""
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+
+
+def laid_out(result: Any, kind: Any, values: Values) -> Any:
+    """Nodes further on count on the type and the strides that were traced."""
     if isinstance(kind, tuple | list) and isinstance(result, tuple | list):
-        return [_laid_out(x, k, values) for x, k in zip(result, kind, strict=False)]
+        return [laid_out(x, k, values) for x, k in zip(result, kind, strict=False)]
     if not (isinstance(kind, TensorType) and isinstance(result, Tensor)):
         return result
     shape, strides = evaluator((kind.shape, kind.strides))(values)
-    return with_strides(result, strides) if result.shape == shape else result
+    return with_strides(result.to(kind.dtype), strides) if result.shape == shape else result

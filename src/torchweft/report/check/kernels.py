@@ -20,12 +20,14 @@ from torchweft.core.registry import registry
 from torchweft.core.symbolic import Values
 from torchweft.ir.loops import Kernel
 from torchweft.report.check.draws import Draws
-from torchweft.report.check.interpreter import interpret
+from torchweft.report.check.interpreter import interpret, laid_out
 from torchweft.report.check.modes import Float64
+from torchweft.report.check.narrowing import Excerpt
 from torchweft.report.check.probes import Probed
 from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding, Phase
 from torchweft.runtime.executable import Executable
+from torchweft.schedule.summary import fused_nodes
 
 
 def has_nan(value: Any) -> bool:
@@ -91,12 +93,13 @@ class Inspection:
     ) -> dict[int, KernelSummary]:
         """Notes the program's kernels, and gives them by their positions among its steps."""
         by_name, kernels = {kernel.name: kernel for kernel in record.kernels}, {}
+        nodes = fused_nodes(executable.program)
         for at, step in enumerate(executable.program.steps):
             if isinstance(step, Kernel):
                 kernels[at] = kernel = by_name[executable.code.names[step]]
                 self.kernels[kernel] = None
-                for origin in (origin for nest in step.nests for origin in nest.origins):
-                    self.first_kernels.setdefault((origin.line, phase_of(origin.node)), kernel)
+                for node in nodes[step]:
+                    self.first_kernels.setdefault((node.meta["line"], phase_of(node)), kernel)
         return kernels
 
 
@@ -148,9 +151,30 @@ class _Audit:
         if not wrong:
             return None
         first = min(wrong, key=self._probed.positions.__getitem__)
-        maker = _maker(first)
-        detail = f"the result of {aten_graph.operator_name(maker)} {wrong[first]}"
+        node, comparison = self._first_fused_into(first) or (first, wrong[first])
+        maker = _maker(node)
+        detail = f"the result of {aten_graph.operator_name(maker)} {comparison}"
         return self._finding("diverges", maker, first, detail)
+
+    def _first_fused_into(self, last: Node) -> tuple[Node, Comparison] | None:
+        """The first operator that is wrong by itself, unless only their fusion is."""
+        probed = self._probed
+        excerpt = Excerpt(last, {*probed.given, *probed.stored}, probed.values)
+        operands = dict.fromkeys(excerpt.operands)
+        for node, result in self._interpret(contextlib.nullcontext()):
+            if node in operands:
+                found = probed.stored.get(node, result)
+                operands[node] = laid_out(found, node.meta["type"], probed.values)
+        outputs = excerpt.executable.run([*operands.values()], dict(probed.values))[0]
+        stored = probed.stored | dict(zip(excerpt.originals, outputs, strict=True))
+        again = functools.partial(interpret, self._graph, probed.values, probed.given, stored)
+        float64 = Float64()
+        suspects = {
+            node: Comparison(stored[node], result, float64.twin(result))
+            for node, result in again(float64)
+            if node in excerpt.originals
+        }
+        return next(iter(beyond_rounding(suspects, again).items()), None)
 
     def nan(self) -> Finding | None:
         leaving = [*aten_graph.outputs(self._graph), *filter(_is_write, self._graph.nodes)]

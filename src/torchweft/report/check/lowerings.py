@@ -53,8 +53,7 @@ def _difference(lowered: Any, result: Any) -> Comparison | None:
     """The operator may have no float64 form, so its own result is the reference."""
     found = lowered()
     pairs = zip(tensors_in(found), tensors_in(result), strict=False)
-    comparisons = (Comparison(x, eager, eager) for x, eager in pairs)
-    suspects = {n: comparison for n, comparison in enumerate(comparisons) if comparison.differs}
+    suspects = dict(enumerate(Comparison(x, eager, eager) for x, eager in pairs))
 
     def jittered(mode: Any) -> Any:
         """The result, moved as far as other roundings move the lowering."""

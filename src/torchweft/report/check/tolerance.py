@@ -87,11 +87,14 @@ def beyond_rounding(
 ) -> dict[Key, Comparison]:
     """Those that still differ once eager has been `run` with other roundings."""
     for trial in range(_TRIALS):
-        if not suspects:
+        if not (suspects := _differing(suspects)):
             break
         with contextlib.suppress(RuntimeError):  # An operator may refuse a value that was moved.
             for key, value in run(Jitter(trial)):
                 if key in suspects:
                     suspects[key].allow_for(value)
-        suspects = {key: comparison for key, comparison in suspects.items() if comparison.differs}
-    return suspects
+    return _differing(suspects)
+
+
+def _differing(comparisons: dict[Key, Comparison]) -> dict[Key, Comparison]:
+    return {key: comparison for key, comparison in comparisons.items() if comparison.differs}
