@@ -60,6 +60,7 @@ class Tracer:
         self._regions = itertools.count()
         self._sequence: list[int] = []
         self._lines: list[str] = []
+        self._next_node = private.next_autograd_sequence_number()
 
     def tags(self) -> dict[str, Any]:
         tags: dict[str, Any] = {"line": self.line}
@@ -75,13 +76,18 @@ class Tracer:
             tags["checkpoint"] = self._checkpoint
         return tags
 
-    def move_to(self, line: str) -> None:
+    def move_to(self, line: str, already_made: int = 0) -> None:
         """Autograd nodes made from now on belong to `line`, and so does their backward."""
         if line == self.line:
             return
         self.line = line
-        self._sequence.append(private.next_autograd_sequence_number())
+        self._sequence.append(private.next_autograd_sequence_number() - already_made)
         self._lines.append(line)
+
+    def dispatch_at(self, line: str) -> None:
+        """As `move_to`, from inside an operator: if it has an autograd node, that is made."""
+        before, self._next_node = self._next_node, private.next_autograd_sequence_number()
+        self.move_to(line, already_made=self._next_node > before)
 
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[None]:

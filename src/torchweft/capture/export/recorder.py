@@ -31,7 +31,7 @@ class ExportRecorder(Recorder):
 
     def __init__(self, fake_mode: Any, options: Options, tracer: Tracer) -> None:
         super().__init__(fake_mode, options, tracer)
-        self._move_to = tracer.move_to
+        self._move_to = tracer.dispatch_at
         self._drawn: list[tuple[Any, list[Node]]] = []
         self._next_draw = 0
         self.constants: dict[Node, Tensor] = {}

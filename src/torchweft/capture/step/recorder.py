@@ -34,7 +34,7 @@ class StepRecorder(Recorder):
         self, fake_mode: Any, options: Options, tracer: Tracer, scalars: Scalars, state: State
     ) -> None:
         super().__init__(fake_mode, options, tracer)
-        self.scalars, self.state, self.move_to = scalars, state, tracer.move_to
+        self.scalars, self.state, self.move_to = scalars, state, tracer.dispatch_at
         self.real_inputs: dict[Node, Tensor] = {}
         self.rebound: dict[int, Tensor] = {}
         """By the `id` of a real tensor, the fake that was assigned to its `data`."""
