@@ -2,17 +2,23 @@
 
 import ctypes
 import dataclasses
+import errno
 import multiprocessing
 import os
 import select
 import shlex
+import shutil
 import signal
 import stat
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from torchweft.__main__ import main
 from torchweft.core.errors import ToolchainError
 from torchweft.runtime.processor import Processor, host_processor
 from torchweft.runtime.toolchain import build_library
@@ -46,6 +52,11 @@ class Workshop:
 
     def runs(self):
         return len(self.log.read_text().splitlines())
+
+    def let_time_pass(self, seconds):
+        for folder in (self.cache / "kernels").iterdir():
+            then = folder.stat().st_mtime - seconds
+            os.utime(folder, (then, then))
 
     def files(self, pattern="*"):
         return [path for path in self.cache.rglob(pattern) if path.is_file()]
@@ -141,6 +152,110 @@ def test_the_cache_is_private(shop):
         shop.answer("1")
 
 
+def test_a_process_killed_in_a_build_leaves_no_entry_and_its_folder_is_swept(shop, tmp_path):
+    once = shlex.quote(str(tmp_path / "once"))
+    shop.set_compiler(
+        f'case "$*" in *-shared*) mkdir {once} && echo half > library.so && kill -9 $PPID && exit;;'
+        'esac; exec cc "$@"'
+    )
+    victim = multiprocessing.get_context("fork").Process(target=shop.answer, args=["support()"])
+    victim.start()
+    victim.join()
+    assert victim.exitcode == -signal.SIGKILL
+    assert shop.answer("support()") == 7
+    assert shop.files("library.so"), "a young folder may be that of a build in progress"
+    shop.let_time_pass(24 * 3600)
+    assert shop.answer("support() + 1") == 8
+    assert not shop.files("library.so")
+
+
+def failing_with(number):
+    return mock.Mock(side_effect=OSError(number, os.strerror(number)))
+
+
+def test_a_read_only_cache_gives_its_hits_and_explains_a_miss(shop):
+    """Permissions would not stop root."""
+    shop.answer("support()")
+    refuse = failing_with(errno.EROFS)
+    with mock.patch.multiple(os, mkdir=refuse, utime=refuse, replace=refuse):
+        assert shop.answer("support()") == 7
+        with pytest.raises(ToolchainError, match=r"mon caché.*Read-only.*TORCHWEFT_CACHE_DIR"):
+            shop.answer("2")
+
+
+@pytest.mark.parametrize("writer", ["Weft", "the compiler"])
+def test_a_full_disk_is_named_and_leaves_nothing_behind(shop, writer):
+    working = shop.compiler.read_text()
+    if writer == "Weft":
+        fault = mock.patch.object(Path, "write_text", failing_with(errno.ENOSPC))
+    else:
+        shop.set_compiler("exit 1")
+        fault = mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=0))
+    with fault, pytest.raises(ToolchainError, match=r"No space left.*TORCHWEFT_CACHE_DIR"):
+        shop.answer("support()")
+    assert shop.files() == []
+    shop.compiler.write_text(working)
+    assert shop.answer("support()") == 7
+
+
+def test_processors_that_share_a_cache_each_keep_their_own_code(shop):
+    narrow = dataclasses.replace(PROCESSOR, vector_bits=128, identity="older")
+    for _ in range(2):
+        assert [shop.answer("VECTOR_BITS", each) for each in (PROCESSOR, narrow)] == [256, 128]
+        assert shop.runs() == 6
+
+
+def test_the_least_recently_used_entries_make_room(shop, monkeypatch):
+    def build(n):
+        unit = f"const char ballast[400000] = {{1}}; int answer(void) {{ return {n}; }}"
+        shop.let_time_pass(100)
+        assert build_library([unit], [], shop.include, PROCESSOR).answer() == n
+        assert sum(file.stat().st_size for file in shop.files()) <= 1 << 20
+        return shop.runs()
+
+    monkeypatch.setenv("TORCHWEFT_CACHE_MB", "1")
+    shop.answer("0")
+    before = shop.runs()
+    assert [build(n) - before for n in (1, 2, 1, 3, 1, 2)] == [2, 4, 4, 6, 6, 8]
+
+
+def test_a_bad_limit_is_refused(shop, monkeypatch):
+    monkeypatch.setenv("TORCHWEFT_CACHE_MB", "1G")
+    with pytest.raises(ToolchainError, match=r"TORCHWEFT_CACHE_MB.*1G"):
+        shop.answer("1")
+
+
+def test_the_command_counts_and_clears_only_wefts_own_entries(shop, capsys):
+    shop.answer("support()")
+    hashed = "0123456789abcdef" * 2
+    names = "notes.txt", "kernels/mine.c", f"kernels/mine/{hashed}.so", f"kernels/{hashed}/mine.c"
+    others = [shop.cache / name for name in names]
+    for file in others:
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+    (shop.cache / "kernels" / hashed[::-1]).symlink_to(others[2].parent)
+    for action, words in [("info", "2 entries"), ("clear", "removed 2"), ("info", "0 entries")]:
+        assert main(["cache", action]) == 0
+        output = capsys.readouterr().out
+        assert words in output and str(shop.cache) in output
+    assert set(shop.files()) == set(others)
+    assert (shop.answer("support()"), shop.runs()) == (7, 6)
+
+
+def test_the_doctor_runs_the_compiler(shop, capsys):
+    assert main(["doctor"]) == 0
+    output = capsys.readouterr().out
+    assert all(words in output for words in ("le compilé", "-bit vectors", "matched eager"))
+    assert "-shared" in shop.log.read_text() and shop.files() == []
+
+
+def test_the_doctor_says_what_is_wrong_and_goes_on(shop, capsys):
+    shop.set_compiler("echo out of order; exit 1")
+    assert main(["doctor"]) == 1
+    output, errors = capsys.readouterr()
+    assert "threads" in output and "trial on cpu: FAILED" in errors and "out of order" in errors
+
+
 def test_an_unusable_cache_names_the_setting(shop):
     shop.cache.write_text("a file, not a folder")
     with pytest.raises(ToolchainError, match="TORCHWEFT_CACHE_DIR"):
@@ -150,7 +265,14 @@ def test_an_unusable_cache_names_the_setting(shop):
 def test_a_missing_compiler_says_what_to_install(shop, monkeypatch):
     monkeypatch.delenv("CC")
     monkeypatch.setenv("PATH", str(shop.include))
-    with pytest.raises(ToolchainError, match="apt install gcc"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(ToolchainError, match=r"apt install gcc.*pip install ziglang"):
+        shop.answer("1")
+
+
+def test_no_other_compiler_takes_the_place_of_the_chosen_one(shop, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    with pytest.raises(ToolchainError, match="'no-such-cc', which CC names"):
         shop.answer("1")
 
 

@@ -19,6 +19,7 @@ from torchweft.capture.tracing import Tracer, reach_of
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
+from torchweft.core.interrupts import postponing_interrupts
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
 
 Function = Callable[[Tracer, Sequence[Any]], Sequence[Any]]
@@ -164,6 +165,7 @@ def trace_backward(
         return tangents, torch.autograd.grad(outputs, edges, tangents, allow_unused=True)
 
 
+@postponing_interrupts()
 def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Tracer) -> Joint:
     recorder, storages = tracer.recorder, tracer.recorder.storages
     inputs = [_stand_in(tracer, argument) for argument in arguments]

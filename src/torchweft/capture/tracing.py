@@ -21,6 +21,7 @@ from torchweft.capture.recorder import Recorder
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
+from torchweft.core.interrupts import allow_interrupt
 from torchweft.core.options import Options
 from torchweft.core.symbolic import frozen
 
@@ -80,6 +81,7 @@ class Tracer:
         """Autograd nodes made from now on belong to `line`, and so does their backward."""
         if line == self.line:
             return
+        allow_interrupt()
         self.line = line
         self._sequence.append(private.next_autograd_sequence_number() - already_made)
         self._lines.append(line)

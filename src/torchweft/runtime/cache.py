@@ -1,14 +1,18 @@
 """The disk cache of machine code.
 
 An entry is the file `<key>/<digest of key and contents>`. It appears by one rename and is checked
-against its name before use, so processes need no lock and a damaged entry is only a miss.
+against its name before use, so processes need no lock and a damaged entry is only a miss. The
+time of its folder says when it was last used.
 """
 
 import contextlib
 import hashlib
 import os
+import re
+import shutil
 import stat
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +20,14 @@ from pathlib import Path
 import platformdirs
 
 from torchweft.core.errors import ToolchainError
+
+DEFAULT_LIMIT_MEGABYTES = 512
+# Another process may be about to load an entry that it has just found.
+_IN_USE_SECONDS = 60
+# No build takes this long, so its process was killed.
+_ABANDONED_SECONDS = 3600
+_SCRATCH_PREFIX = "weft-building-"
+_DIGEST = re.compile("[0-9a-f]{32}")
 
 
 def digest(*parts: object) -> str:
@@ -29,13 +41,25 @@ def digest_folder(folder: Path) -> str:
     return digest([(str(path.relative_to(folder)), path.read_bytes()) for path in files])
 
 
+@dataclass(frozen=True, order=True)
+class Entry:
+    last_used: float
+    folder: Path
+    bytes: int
+
+
 @dataclass(frozen=True)
 class Cache:
     folder: Path
+    limit_bytes: int
 
     def find(self, key: str) -> Path | None:
-        entries = (self.folder / key).glob("*")
-        return next((entry for entry in entries if entry.stem == _checksum(key, entry)), None)
+        with contextlib.suppress(OSError):  # A read-only cache still gives hits.
+            os.utime(self.folder / key)
+        with contextlib.suppress(FileNotFoundError):
+            files = (self.folder / key).iterdir()
+            return next((file for file in files if file.stem == _checksum(key, file)), None)
+        return None
 
     def store(self, key: str, file: Path) -> Path:
         """Move a file from a scratch folder into the cache."""
@@ -45,8 +69,44 @@ class Cache:
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
         """A temporary folder on the cache's own file system, where a rename is atomic."""
-        with tempfile.TemporaryDirectory(prefix="building-", dir=self.folder) as folder:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=self.folder) as folder:
             yield Path(folder)
+
+    def entries(self) -> list[Entry]:
+        """The least recently used first. Whatever else the folder holds is not ours."""
+        found = []
+        for folder in self.folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
+                status = folder.lstat()
+                if _DIGEST.fullmatch(folder.name) and stat.S_ISDIR(status.st_mode):
+                    files = list(folder.iterdir())
+                    if all(_DIGEST.fullmatch(file.stem) for file in files):
+                        size = sum(file.stat().st_size for file in files)
+                        found.append(Entry(status.st_mtime, folder, size))
+        return sorted(found)
+
+    def trim(self) -> None:
+        entries, in_use_since = self.entries(), time.time() - _IN_USE_SECONDS
+        excess = sum(entry.bytes for entry in entries) - self.limit_bytes
+        for entry in entries:
+            if excess > 0 and entry.last_used < in_use_since:
+                excess -= entry.bytes
+                _remove(entry.folder)
+        self._remove_abandoned_builds()
+
+    def clear(self) -> list[Entry]:
+        """The entries that were removed."""
+        entries = self.entries()
+        for entry in entries:
+            _remove(entry.folder)
+        self._remove_abandoned_builds()
+        return entries
+
+    def _remove_abandoned_builds(self) -> None:
+        for folder in self.folder.glob(f"{_SCRATCH_PREFIX}*"):
+            with contextlib.suppress(FileNotFoundError):
+                if folder.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                    _remove(folder)
 
 
 @contextlib.contextmanager
@@ -62,12 +122,24 @@ def open_cache() -> Iterator[Cache]:
         status = folder.stat()
         if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
             raise PermissionError("other users can write to it")
-        yield Cache(folder)
+        yield Cache(folder, _limit_bytes())
     except OSError as error:
         raise ToolchainError(
             f"Cannot use the kernel cache in {folder}: {error}. "
-            "Set TORCHWEFT_CACHE_DIR to a folder of your own that you can write to."
+            "Set TORCHWEFT_CACHE_DIR to a folder of your own with room to write in."
         ) from error
+
+
+def _limit_bytes() -> int:
+    megabytes = os.environ.get("TORCHWEFT_CACHE_MB") or str(DEFAULT_LIMIT_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise ToolchainError(f"TORCHWEFT_CACHE_MB must be a whole number, not {megabytes!r}")
+    return int(megabytes) << 20
+
+
+def _remove(folder: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder)
 
 
 def _checksum(key: str, file: Path) -> str:

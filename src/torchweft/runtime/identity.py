@@ -15,8 +15,8 @@ from torchweft.runtime.toolchain import build_library
 
 _SIZE, _DICT_ENTRY, _ATTRIBUTE, _ITEM, _MEMBERS = range(5)
 _PYTHON = """
-    PyObject_Size PyDict_GetItem PyObject_GetAttr PyObject_GetItem PyObject_GetIter PyIter_Next
-    Py_DecRef PyErr_Clear
+    PyObject_Size PyDict_GetItemWithError PyObject_GetAttr PyObject_GetItem PyObject_GetIter
+    PyIter_Next Py_DecRef PyErr_Clear PyErr_ExceptionMatches
 """
 
 
@@ -27,6 +27,7 @@ def _native() -> tuple[Any, array[int], ctypes.CDLL]:
     )
     kind = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int)
     python = array("Q", (address_of(ctypes.pythonapi[name]) for name in _PYTHON.split()))
+    python.append(id(Exception))
     return kind(address_of(library["weft_all_hold"])), python, library
 
 

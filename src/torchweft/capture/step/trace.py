@@ -30,6 +30,7 @@ from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import CaptureError, Untraceable
+from torchweft.core.interrupts import postponing_interrupts
 from torchweft.core.options import Options
 from torchweft.core.symbolic import frozen
 
@@ -49,6 +50,7 @@ class StepTrace:
 
     graph: Graph
 
+    @postponing_interrupts()
     def __init__(
         self,
         step: Callable[..., Any],

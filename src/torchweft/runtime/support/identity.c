@@ -12,6 +12,8 @@ typedef struct {
     Object (*attribute)(Object, Object), (*item)(Object, Object);
     Object (*iterator)(Object), (*next)(Object);
     void (*release)(Object), (*clear_error)(void);
+    int (*error_is)(Object);
+    Object exception;  // The class.
 } Python;
 
 enum { SIZE, DICT_ENTRY, ATTRIBUTE, ITEM, MEMBERS };
@@ -46,7 +48,9 @@ static int holds(const Python *python, const Check *check) {
 }
 
 int weft_all_hold(const Python *python, const Check *checks, int count) {
-    for (int n = 0; n < count; n++)
-        if (!holds(python, &checks[n])) return python->clear_error(), 0;
-    return 1;
+    int n = 0;
+    while (n < count && holds(python, &checks[n])) n++;
+    // A tensor is hashed in Python, where Ctrl-C may arrive. That must reach the caller.
+    if (python->error_is(python->exception)) return python->clear_error(), 0;
+    return n == count;
 }
