@@ -353,6 +353,16 @@ def test_fallbacks_run_in_pytorch_with_the_steps_own_generator(tmp_path):
     assert not (tmp_path / "weft_step.h").exists()
 
 
+def test_our_kernels_take_the_place_of_library_calls(tmp_path, monkeypatch):
+    capabilities = dict(torch.cpu.get_capabilities(), amx_bf16=True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr("torchweft.lowering.matmul._FEWEST_FOR_MATRIX_UNITS", 1)
+    job, (x,) = trained(net=nn.Linear(3, 4), options={"precision": "bf16"}), batch()
+    job.step.save(tmp_path)
+    assert weft.explain(job.step).library_calls and (tmp_path / "weft_step.h").exists()
+    assert_close(weft.load_step(tmp_path)(x), job.step(x))
+
+
 def test_an_operator_that_is_not_registered_is_named(tmp_path):
     with torch.library._scoped_library("saving_test", "DEF") as ops:
         ops.define("twice(Tensor(a!) x) -> ()")
@@ -480,6 +490,13 @@ def test_what_a_saved_step_could_not_repeat_is_refused(body, cause, tmp_path):
     with pytest.raises(weft.SavedStepError, match=cause):
         job.step.save(tmp_path / "step")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_buffer_that_would_stop_following_a_weight_is_refused(tmp_path):
+    net = nn.PReLU(3)
+    net.register_buffer("part", net.weight.detach()[1:])
+    with pytest.raises(weft.SavedStepError, match="`part` shares memory with `weight`"):
+        trained(net=net).step.save(tmp_path)
 
 
 def test_a_step_that_has_not_run_is_refused(tmp_path):

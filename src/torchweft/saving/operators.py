@@ -30,7 +30,10 @@ def describe(op: Any) -> dict[str, Any]:
     for name, function in _FUNCTIONS.items():
         if op is function:
             return {"operator": name, "may_draw": "rng" in name}
-    raise Unsavable("that is Python code, not a registered operator")
+    raise Unsavable(
+        "that is Python code, not a registered operator. Save a step without it (under "
+        "DistributedDataParallel, one compiled from the inner module)"
+    )
 
 
 def find(call: Mapping[str, Any]) -> Callable[..., Any]:

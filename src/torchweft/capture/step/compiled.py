@@ -20,7 +20,8 @@ from torchweft.capture.step.adapted import adapted
 from torchweft.capture.step.examples import Example
 from torchweft.capture.step.inputs import Inputs
 from torchweft.capture.step.origins import user_line
-from torchweft.capture.step.saving import Outline, contents_of
+from torchweft.capture.step.outline import Outline
+from torchweft.capture.step.saving import contents_of
 from torchweft.capture.step.stand_ins import Varying
 from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrace
 from torchweft.core import graph as aten_graph

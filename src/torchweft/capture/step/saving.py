@@ -15,20 +15,12 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph
 
 from torchweft.capture.step import forms, names, trees
+from torchweft.capture.step.outline import Outline
 from torchweft.capture.step.state import ATOMS, is_same
-from torchweft.capture.step.trace import StepTrace
-from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Unsavable
-from torchweft.core.options import Options
-from torchweft.core.records import GraphRecord
 from torchweft.core.symbolic import Values
-from torchweft.ir.loops import Extern
-from torchweft.lowering.sizes import Sizes
-from torchweft.pipeline import Handover, compile_graph
-from torchweft.runtime.executable import Executable
 from torchweft.saving import formulas
 from torchweft.saving.assembly import Assembly
 from torchweft.saving.codec import Reference
@@ -38,39 +30,6 @@ from torchweft.saving.package import Interface, package
 from torchweft.saving.program import ProgramWriter
 
 _ONLY_LIVE = "Only the live step can compile itself anew"
-
-
-class Outline:
-    """What saving needs of a trace. The trace itself would keep a batch and gradients alive."""
-
-    def __init__(
-        self, trace: StepTrace, graph: Graph, sizes: Sizes, executable: Executable, options: Options
-    ) -> None:
-        state = trace.state
-        self._compiled, self._lowering = executable, (graph, sizes, Handover(), options)
-        self.slots, self.in_tuples, self.optimizers = state.slots, state.in_tuples, state.optimizers
-        self.modules = state.modules()
-        self.paths = [state.tensors[id(tensor)][1] for tensor in trace.state_tensors]
-        self.scalars, self.symbols = trace.scalars, trace.stand_ins.symbols
-        self.argument_symbols, self.written = trace.argument_symbols, trace.written
-        positions = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
-        self.items = [(name, [positions[x] for x in nodes]) for name, nodes in trace.scalars.items]
-        self.draws, self.late_items = trace.draws, trace.late_items
-        self.parts, self.takes, self.numbers = (
-            trace.result_parts,
-            trace.outputs,
-            trace.handed_numbers,
-        )
-        self.assigned, self.rebound = trace.assigned, trace.rebound
-        self.result_structure = trace.result_structure
-
-    @functools.cached_property
-    def executable(self) -> Executable:
-        """With our kernels in place of library calls."""
-        calls = [step for step in self._compiled.program.steps if isinstance(step, Extern)]
-        if any(step.call.is_library for step in calls):
-            return compile_graph(*self._lowering, GraphRecord(), uses_libraries=False)
-        return self._compiled
 
 
 def contents_of(
