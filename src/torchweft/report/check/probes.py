@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values
+from torchweft.ir import index as ix
 from torchweft.ir.loops import Buffer, Extern, Kernel, View
 from torchweft.lowering.calls import Invoker
 from torchweft.runtime.executable import Executable
@@ -79,7 +80,11 @@ class Probed:
     def _views(self) -> dict[Node, View]:
         """An input's buffer ends up with what is written back, whatever it held on the way."""
         program, graph = self._executable.program, self._graph
-        views = dict(self._executable.probes)
+        views = {
+            node: view
+            for node, view in self._executable.probes.items()
+            if all(map(ix.is_nonnegative, view.strides))  # No tensor can run backwards.
+        }
         for step in program.steps:
             if isinstance(step, Extern) and isinstance(step.call.invoke, Invoker):
                 views.update(zip(step.call.invoke.operands, step.operands, strict=True))
