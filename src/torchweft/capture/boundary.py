@@ -71,7 +71,7 @@ def _result(position: int) -> Take:
     return lambda inputs, results, values: results[position]
 
 
-def _is_plain_view(tensor: Tensor) -> bool:
+def is_plain_view(tensor: Tensor) -> bool:
     """Whether autograd differentiates the tensor as a view of its base and nothing more."""
     base, node = tensor._base, tensor.grad_fn
     if base is None or not tensor.requires_grad:
@@ -99,7 +99,7 @@ class Boundary:
             if isinstance(x, Tensor) and subclasses.parts(x)[0] is x
         }
         distinct = {id(x): x for x in outputs if isinstance(x, Tensor)}.values()
-        self._sharers = Counter(id(x._base) if _is_plain_view(x) else id(x) for x in distinct)
+        self._sharers = Counter(id(x._base) if is_plain_view(x) else id(x) for x in distinct)
         self.takes = [self._take(output, position) for position, output in enumerate(outputs)]
 
     def add(self, tensor: Tensor, result: Result) -> int:
@@ -119,7 +119,7 @@ class Boundary:
         if id(output) in self._inputs:
             return _input(self._inputs[id(output)])
         is_plain, base = subclasses.parts(output)[0] is output, output._base
-        if _is_plain_view(output) and (id(base) in self._inputs or self._sharers[id(base)] > 1):
+        if is_plain_view(output) and (id(base) in self._inputs or self._sharers[id(base)] > 1):
             assert base is not None
             if not is_plain or 0 in map(frozen, base.stride()):
                 raise Untraceable("an output is a view of a subclass or of an expanded tensor")

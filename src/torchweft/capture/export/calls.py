@@ -21,6 +21,7 @@ from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, all_of, evaluator
 
 _AGAIN = "Export the module again"
+_DECLARED, _ASSUMED = "dynamic_shapes declared", "the graph is right only where"
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -50,8 +51,12 @@ class Calls:
                     if isinstance(size, sympy.Symbol):
                         name = f"{name_of(descriptor)}.{method}({dim})"
                         self._sources.setdefault(size.name, (name, (n, method, dim)))
-        self._limits = [(fact, all_of([fact])) for fact in interface.limits]
-        self._assumptions = [(fact, all_of([fact])) for fact in interface.assumptions]
+        self._conditions = [
+            (fact, all_of([fact]), who)
+            for facts, who in ((interface.limits, _DECLARED), (interface.guards, _ASSUMED))
+            for fact in facts
+        ]
+        self._vetted: set[tuple[int, ...]] = set()
 
     def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], Values]:
         """The tensors of `interface.inputs`, and the value of each symbol."""
@@ -77,15 +82,21 @@ class Calls:
         ):
             if part.shape != shape:
                 self._refuse_type(descriptor, part, kind)
-        for fact, holds in self._limits:
-            if not holds(sizes):
-                self.refuse_sizes(fact, sizes, "dynamic_shapes declared")
+        self._check_sizes(args, kwargs, sizes)
         return tensors, sizes
 
-    def broken_assumption(self, sizes: Values) -> Any:
-        return next((fact for fact, holds in self._assumptions if not holds(sizes)), None)
+    def _check_sizes(self, args: Any, kwargs: Any, sizes: Values) -> None:
+        for fact, holds, who in self._conditions:
+            if not holds(sizes):
+                self._refuse_sizes(fact, sizes, who)
+        hints, holds_anyway = self._interface.hints, self._interface.holds_anyway
+        small = [name for name, size in sizes.items() if size < 2 <= hints[name]]
+        if small and (key := tuple(sizes.values())) not in self._vetted:
+            if not (holds_anyway and holds_anyway(args, kwargs, sizes)):
+                self._refuse_sizes(sympy.Symbol(small[0]) >= 2, sizes, _ASSUMED)
+            self._vetted.add(key)
 
-    def refuse_sizes(self, fact: Any, sizes: Values, who: str) -> NoReturn:
+    def _refuse_sizes(self, fact: Any, sizes: Values, who: str) -> NoReturn:
         found = " and ".join(f"{self._in_words(s)} is {sizes[s.name]}" for s in fact.free_symbols)
         raise ValueError(f"{found}, but {who} {self._in_words(fact)}. {_AGAIN} for these sizes.")
 

@@ -54,15 +54,13 @@ class _Variant:
         plan: Plan,
         trained: Sequence[bool],
         sizes: Values,
-        is_symbolic: bool,
         options: Options,
         compilation: Compilation,
     ) -> None:
         self._env = private.ShapeEnv()
         fake_mode = private.FakeTensorMode(shape_env=self._env)
         symbols = {
-            name: new_size(self._env, size) if is_symbolic and size > 1 else size
-            for name, size in sizes.items()
+            name: new_size(self._env, size) if size > 1 else size for name, size in sizes.items()
         }
         self._symbols = {name: frozen(symbol) for name, symbol in symbols.items()}
         self._guard_count, self._guards = -1, all_of([])
@@ -106,13 +104,12 @@ class CompiledJoint:
     def __init__(self, plan: Plan, options: Options) -> None:
         self._plan, self._calls, self._weft_backend = plan, Calls(plan.interface), Backend(options)
         self._variants: dict[tuple[bool, ...], list[_Variant]] = {}
-        self._vetted: set[tuple[int, ...]] = set()
         self._lock = threading.RLock()
         inputs = plan.interface.inputs
         self._written = {n: x for n, x in enumerate(inputs) if x in plan.mutated}
         # Compiled now, so that a broken edit is refused now.
         trained = tuple(form.requires_grad for form in inputs.values())
-        self._variant(trained, plan.interface.hints, is_symbolic=True)
+        self._variant(trained, plan.interface.hints)
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -120,29 +117,21 @@ class CompiledJoint:
             raise CaptureError("A joint graph has no forward-mode derivative. Call the module.")
         interface = self._plan.interface
         given, sizes = self._calls.gather(args, kwargs)
-        is_usual = self._check_sizes(args, kwargs, sizes)
         with torch.set_grad_enabled(torch.is_grad_enabled() and interface.is_grad_enabled):
-            variant = self._variant(self._trained(given), sizes, is_usual)
+            variant = self._variant(self._trained(given), sizes)
             tensors = self._calls.laid_out(given, sizes, self._written)
             try:
                 results = variant.function(*tensors, *(sizes[name] for name in interface.hints))
             except InputsOverlap:
                 self._calls.refuse_overlap()
             self._copy_back(given, tensors)
+            originals = {
+                id(copy): x for x, copy in zip(given, tensors, strict=True) if copy is not x
+            }
+            results = [originals.get(id(x), x) for x in results]
             for n in variant.replay.sharing:
                 results[n] = _Shared.apply(results[n])
         return tree_unflatten(results, interface.result_structure)
-
-    def _check_sizes(self, args: Any, kwargs: Any, sizes: Values) -> bool:
-        """Whether the sizes are such as the trace assumed."""
-        if (broken := self._calls.broken_assumption(sizes)) is None:
-            return True
-        key, holds_anyway = tuple(sizes.values()), self._plan.interface.holds_anyway
-        with self._lock:
-            if key not in self._vetted and not (holds_anyway and holds_anyway(args, kwargs, sizes)):
-                self._calls.refuse_sizes(broken, sizes, "the graph is right only where")
-            self._vetted.add(key)
-        return False
 
     def _trained(self, tensors: Sequence[Tensor]) -> tuple[bool, ...]:
         if not torch.is_grad_enabled():
@@ -165,7 +154,7 @@ class CompiledJoint:
                 )
         return tuple(tensor.requires_grad for tensor in tensors)
 
-    def _variant(self, trained: tuple[bool, ...], sizes: Values, is_symbolic: bool) -> _Variant:
+    def _variant(self, trained: tuple[bool, ...], sizes: Values) -> _Variant:
         with self._lock:
             variants = self._variants.setdefault(trained, [])
             for variant in variants:
@@ -178,9 +167,7 @@ class CompiledJoint:
             )
             ordered = {name: sizes[name] for name in self._plan.interface.hints}
             options = self._weft_backend.options
-            variants.append(
-                _Variant(self._plan, trained, ordered, is_symbolic, options, compilation)
-            )
+            variants.append(_Variant(self._plan, trained, ordered, options, compilation))
             compilations.append(compilation)
             registry().compilations.append(compilation)
             return variants[-1]

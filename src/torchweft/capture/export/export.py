@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import enum
 import functools
 from collections import defaultdict
@@ -14,13 +14,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_unflatten
 
 from torchweft.capture import subclasses
+from torchweft.capture.boundary import is_plain_view
 from torchweft.capture.export.attributes import Attributes
 from torchweft.capture.export.interface import (
     Form,
     Interface,
-    assumptions_of,
     flatten_call,
     flatten_result,
+    guards_on,
     hints_of,
     parts_of,
 )
@@ -99,12 +100,19 @@ def _state_of(module: torch.nn.Module) -> dict[Descriptor, tuple[Tensor, list[st
 
 
 def _holds_anyway(
-    module: torch.nn.Module, outline: Outline, args: Any, kwargs: Any, sizes: Values
+    module: torch.nn.Module,
+    outline: Outline,
+    is_grad_enabled: bool,
+    args: Any,
+    kwargs: Any,
+    sizes: Values,
 ) -> bool:
-    try:
-        return Outline(export_joint(module, args, kwargs)).at({}) == outline.at(sizes)
-    except NameError:  # A size that depends on data has no value to compare.
-        return False
+    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+        again = _Export(module, args, kwargs, None)
+        with contextlib.suppress(Untraceable):
+            again.joint()
+            return again.outline.at({}) == outline.at(sizes)
+    return False
 
 
 class _Export:
@@ -131,6 +139,7 @@ class _Export:
             elif dynamic is not None:
                 raise ValueError(f"only a tensor's sizes can vary, and {descriptor.path} is none")
         self._before = {x: Before.of(fake, self._tracer) for x, fake in self._inputs.items()}
+        self.outline = Outline(self._inputs.values())
 
     def _stand_in(self, descriptor: Any, real: Tensor, dims: Any) -> Tensor:
         """It is dense, so that a tensor of any other layout can be copied into it."""
@@ -165,11 +174,7 @@ class _Export:
             graph, inputs, returned = PlainGraph([*self._ends]).rewrite(
                 self._recorder.graph, self._placeholders, self._recorder.constants, outputs
             )
-        joint = Joint(graph, inputs, returned, self._interface())
-        if joint._interface.hints:
-            check = functools.partial(_holds_anyway, self._module, Outline(joint))
-            joint._interface = dataclasses.replace(joint._interface, holds_anyway=check)
-        return joint
+        return Joint(graph, inputs, returned, self._interface())
 
     def _trace(self) -> dict[Descriptor, Any]:
         """What the graph returns."""
@@ -203,8 +208,13 @@ class _Export:
     def _run_forward(self) -> None:
         leaves = [self._inputs.get(x, leaf) for x, leaf in self._arguments.items()]
         args, kwargs = tree_unflatten(leaves, self._call_structure)
-        with torch.set_grad_enabled(torch.is_grad_enabled()), self._tracer.recording():
+        with (
+            torch.set_grad_enabled(torch.is_grad_enabled()),
+            self._tracer.recording(),
+            self.outline,
+        ):
             result = self._module(*args, **kwargs)
+        self.outline.note(result)
         after, structure = flatten_call(args, kwargs)
         if structure != self._call_structure or any(
             a is not b for a, b in zip(after.values(), leaves, strict=True)
@@ -247,6 +257,8 @@ class _Export:
         for descriptor, old in self._before.items():
             new = mutations.get(Mutation(descriptor))
             if new is not None and new.grad_fn is not old.grad_fn:
+                # A view of it is taken again from the written input, and needs no tangent.
+                ends = {x: y for x, y in ends.items() if not _is_view(y, new)}
                 ends[Mutation(descriptor)] = new
         edges = {x: old.edge for x, old in self._before.items() if old.edge}
         self._ends = ends if edges else {}
@@ -265,7 +277,7 @@ class _Export:
     def _interface(self) -> Interface:
         inputs = {x: Form.of(self._inputs[x], bool(old.edge)) for x, old in self._before.items()}
         returned = self._results | self._gradients
-        hints = hints_of(self._env, inputs.values())
+        hints, is_grad_enabled = hints_of(self._env, inputs.values()), torch.is_grad_enabled()
         return Interface(
             arguments=[*self._arguments],
             call_structure=self._call_structure,
@@ -274,17 +286,27 @@ class _Export:
             inputs=inputs,
             constants={x: leaf for x, leaf in self._arguments.items() if x not in inputs},
             outputs={
-                x: Form.of(y, x in self._ends) for x, y in returned.items() if isinstance(y, Tensor)
+                x: Form.of(y, y.requires_grad) for x, y in returned.items() if isinstance(y, Tensor)
             },
             hints=hints,
-            assumptions=assumptions_of(self._env, hints),
+            guards=guards_on(self._env, hints),
             limits=self._shapes.limits(),
+            holds_anyway=functools.partial(
+                _holds_anyway, self._module, self.outline, is_grad_enabled
+            )
+            if hints
+            else None,
             module=self._module,
             names=self._names,
             modes={path: module.training for path, module in self._module.named_modules()},
-            is_grad_enabled=torch.is_grad_enabled(),
+            is_grad_enabled=is_grad_enabled,
             unversioned=self._unversioned,
         )
+
+
+def _is_view(tensor: Tensor, base: Tensor) -> bool:
+    is_plain = not private.is_traceable_wrapper_subclass(base)
+    return is_plain and (tensor is base or (tensor._base is base and is_plain_view(tensor)))
 
 
 def _fits(new: Tensor, old: Tensor) -> bool:

@@ -12,9 +12,9 @@ from torch.utils._pytree import tree_unflatten
 from torchweft.capture.export.interface import (
     Form,
     Interface,
-    assumptions_of,
     flatten_call,
     flatten_result,
+    guards_on,
     hints_of,
     whole,
 )
@@ -145,7 +145,7 @@ def _interface(
         constants=constants,
         outputs=_output_forms(exported, translate, inputs, outputs),
         hints=hints,
-        assumptions=assumptions_of(shape_env, hints) if hints else [],
+        guards=guards_on(shape_env, hints) if hints else [],
         is_grad_enabled=state.needs_autograd or not any(x.requires_grad for x in forms.values()),
     )
 

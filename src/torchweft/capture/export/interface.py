@@ -89,12 +89,12 @@ class Interface:
     """The tensors among the results, and the gradients."""
     hints: Values
     """The value of each symbol in the example."""
-    assumptions: list[Any]
-    """What the trace assumed of the symbols."""
+    guards: list[Any]
+    """What the trace assumed of the symbols, besides that none is 0 or 1."""
     limits: list[Any] = field(default_factory=list)
     """What the user declared of them."""
     holds_anyway: Callable[[Any, Any, Values], bool] | None = None
-    """Whether the graph is right for the arguments of a call that breaks an assumption."""
+    """Whether the graph is right for the arguments of a call in which one is 0 or 1."""
     module: torch.nn.Module | None = None
     names: dict[Descriptor, list[str]] = field(default_factory=dict)
     """Of each parameter and buffer that is read from `module`. A tied one has several."""
@@ -105,15 +105,10 @@ class Interface:
     """The inputs whose mutation does not show in their version, as through `data`."""
 
 
-def assumptions_of(shape_env: Any, symbols: Iterable[str]) -> list[Any]:
-    """The guards on these symbols. PyTorch also takes it that a symbolic size is not 0 or 1."""
-    names = set(symbols)
-    sizes = [s for s in shape_env.backed_var_to_val if s.name in names and s.is_positive]
+def guards_on(shape_env: Any, hints: Values) -> list[Any]:
     guards = [shape_env.replace(guard.expr) for guard in shape_env.guards]
-    return [sympy.Ge(size, 2) for size in sizes] + [
-        guard
-        for guard in guards
-        if guard is not sympy.true and {symbol.name for symbol in guard.free_symbols} <= names
+    return [
+        x for x in guards if x is not sympy.true and all(s.name in hints for s in x.free_symbols)
     ]
 
 

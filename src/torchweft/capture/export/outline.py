@@ -1,71 +1,71 @@
-"""Tells whether a graph is right for sizes that its trace took to be impossible, such as 1.
+"""Tells whether a graph is right for a size of 0 or 1, which its trace took to be impossible.
 
-It is if the module, traced for those very sizes, has the same forward.
+It is if, at that very size, the module makes the same calls and gets results of the same shapes.
 """
 
 from __future__ import annotations
 
-import operator
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
-from torchweft.capture.export.interface import whole
-from torchweft.capture.export.joint import REACHED_FROM, Joint
-from torchweft.core.descriptors import Gradient, Token
-from torchweft.core.graph import placeholders
+from torchweft.capture.recorder import tensors_in
+from torchweft.core import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, evaluator, frozen
 
-aten = torch.ops.aten
-# Which of these a reshape or a broadcast leaves in a graph depends on the sizes.
-_KEEP_ORDER = (aten.view, aten._unsafe_view, aten.clone, aten.alias, aten.detach)
-_FEW = 1024
 
+class Outline(TorchFunctionMode):
+    """The calls that a forward makes to PyTorch."""
 
-class Outline:
-    """The forward of an unedited graph, apart from the graph."""
+    def __init__(self, inputs: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._steps: list[Any] = []
+        self._names, self._numbers = WeakIdKeyDictionary(), itertools.count()
+        self._name_anew(inputs)
 
-    def __init__(self, joint: Joint) -> None:
-        graph = joint.graph.graph
-        self._inputs = dict(zip(placeholders(graph), joint.inputs, strict=True))
-        self._values = {node: node.meta.get("val") for node in graph.nodes}
-        self._calls: list[tuple[Node, Any, Any]] = []
-        for node in graph.nodes:
-            if node.op == "get_attr":
-                tensor = operator.attrgetter(node.target)(joint.graph)
-                self._inputs[node] = (
-                    tensor.tolist() if tensor.numel() <= _FEW else tensor.data_ptr()
-                )
-            elif node.op == "call_function" and node.meta.get(REACHED_FROM, ()) is None:
-                self._calls.append((node, node.target, (node.args, node.kwargs)))
-        self._results = [
-            (descriptor, joint.node(descriptor))
-            for descriptor in joint.outputs
-            if not isinstance(whole(descriptor), Gradient | Token)
-        ]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = self._described((args, kwargs or {}))
+        result = func(*args, **kwargs or {})
+        if func is Tensor.contiguous and args[0] in self._names:
+            self._names[result] = self._names[args[0]]  # Whether it copies depends on the sizes.
+        elif result is None or tensors_in(result):
+            self._name_anew(tensors_in(result))
+            self._steps += [func, *operands]
+            self.note(result)
+        return result
+
+    def note(self, result: Any) -> None:
+        self._steps += self._described(result)
 
     def at(self, sizes: Values) -> list[Any]:
-        """Equal for two graphs that compute the same at these sizes."""
-        origins: dict[Node, Any] = dict(self._inputs)
-        steps: list[Any] = []
+        """Equal for two forwards that do the same at these sizes."""
 
-        def shape(node: Node) -> Any:
-            value = tree_map_only(Tensor, lambda x: [*x.shape], self._values[node])
-            return evaluator([*map(frozen, tree_leaves(value))])(sizes)
+        def value(number: Any) -> Any:
+            expr = frozen(number)
+            is_known = all(symbol.name in sizes for symbol in getattr(expr, "free_symbols", ()))
+            return evaluator(expr)(sizes) if is_known else "depends on data"
 
-        def operand(node: Node) -> Any:
-            is_number = isinstance(self._values[node], (int, float, *SYMBOLIC_TYPES))
-            return shape(node)[0] if is_number else (origins[node], shape(node))
+        return [value(x) if isinstance(x, SYMBOLIC_TYPES) else x for x in self._steps]
 
-        for node, op, (args, kwargs) in self._calls:
-            if getattr(op, "overloadpacket", None) in _KEEP_ORDER or (
-                op in (aten.expand.default, aten.slice.Tensor) and shape(node) == shape(args[0])
-            ):
-                origins[node] = origins[args[0]]
-            else:
-                origins[node] = len(steps)
-                steps.append((op, map_arg((args, kwargs), operand)))
-        return [*steps, *((x, map_arg(value, operand)) for x, value in self._results)]
+    def _name_anew(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._names[tensor] = next(self._numbers)
+
+    def _described(self, values: Any) -> list[Any]:
+        return [word for leaf in tree_leaves(values) for word in self._words(leaf)]
+
+    def _words(self, leaf: Any) -> list[Any]:
+        if isinstance(leaf, Tensor):
+            address = None if isinstance(leaf, private.FakeTensor) else id(leaf)
+            return [Tensor, self._names.get(leaf, address), *leaf.shape]
+        if isinstance(leaf, slice):
+            return [slice, *self._described((leaf.start, leaf.stop, leaf.step))]
+        if isinstance(leaf, torch.Size):
+            return [*leaf]
+        return [leaf if isinstance(leaf, (int, float, *SYMBOLIC_TYPES)) else repr(leaf)]

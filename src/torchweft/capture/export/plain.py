@@ -14,11 +14,12 @@ from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchweft.capture.export.interface import whole
 from torchweft.capture.export.joint import LINE, REACHED_FROM
 from torchweft.capture.export.private import PythonReferenceAnalysis, sympy_interp, with_effects
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
-from torchweft.core.descriptors import Descriptor, Token
+from torchweft.core.descriptors import Descriptor, Tangent, Token
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import OnCopies, TensorType
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
@@ -92,8 +93,9 @@ class PlainGraph:
 
     def _placeholder(self, descriptor: Descriptor, value: Tensor) -> Node:
         node = self._graph.placeholder(_name_of(descriptor))
-        node.target = node.name
-        return self._described(node, value)
+        node.target, node.meta = node.name, {"val": value}
+        is_tangent = isinstance(whole(descriptor), Tangent)  # The forward cannot read its sizes.
+        return node if is_tangent else self._described(node, value)
 
     def _constant(self, recorded: Node, tensor: Tensor) -> Node:
         self._root.register_buffer(recorded.name, tensor)
@@ -126,16 +128,18 @@ class PlainGraph:
         if not isinstance(expr, sympy.Basic):
             return expr
         if expr not in self._numbers:
-            self._numbers[expr] = self._read(expr) if expr in self._sources else self._compute(expr)
+            self._numbers[expr] = self._read(expr) if expr.is_Symbol else self._compute(expr)
         return self._numbers[expr]
 
     def _read(self, expr: Any) -> Node:
+        if expr not in self._sources:
+            raise Untraceable("a size depends on data in a way that a graph cannot say")
         source, dim = self._sources[expr]
         return source if dim is None else self._sized(self._add(aten.sym_size.int, (source, dim)))
 
     def _compute(self, expr: Any) -> Node:
-        if expr.is_Symbol:
-            raise Untraceable("a size depends on data in a way that a graph cannot say")
+        if self._sources.get(expr, (None, 0))[1] is None:  # As for the `item()` of a boolean.
+            return self._sources[expr][0]
         tracer = GraphAppendingTracer(self._graph)
         symbols = {s: Proxy(self._number(s), tracer) for s in expr.free_symbols}
         result = sympy_interp(PythonReferenceAnalysis, symbols, expr).node

@@ -22,7 +22,7 @@ from torchweft.core import private
 from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, Token
 from torchweft.core.errors import CaptureError
 from torchweft.core.graph import TensorType, exact_copy
-from torchweft.core.symbolic import evaluator
+from torchweft.core.symbolic import evaluator, frozen
 
 aten = torch.ops.aten
 
@@ -127,7 +127,7 @@ class _Run:
     def views_of(self, base: Tensor, views: Sequence[Node]) -> Tensor:
         for node in views:
             args, kwargs = map_arg((node.args[1:], node.kwargs), self._values.__getitem__)
-            base = node.target(base, *args, **kwargs)  # type: ignore[operator]
+            base = self._call(node, (base, *args), kwargs)
         return base
 
     def _bind(self, descriptor: Descriptor, parts: Sequence[Any]) -> None:
@@ -185,6 +185,12 @@ class _Run:
         if op is with_effects:
             result = args[1](*args[2:], **kwargs)
             return (None, *result) if isinstance(result, tuple) else (None, result)
+        if (
+            op is aten.as_strided.default
+            and LINE in node.meta
+            and self._storages.of(args[0]).source
+        ):
+            return _strided_view(*args, **kwargs)
         if op is aten.lift_fresh_copy.default:
             return args[0].clone()
         op = ON_COPIES.get(op, op)
@@ -255,6 +261,17 @@ class _Run:
             self._storages.of(fake) is storage for _, fake in recorder.lifted.values()
         )
         return value.clone() if is_constant else value.detach()
+
+
+def _strided_view(base: Tensor, shape: Any, strides: Any, offset: Any = 0) -> Tensor:
+    """In an export the offset counts from `base`, which a caller may have cut out of a storage."""
+    extent = 1 + sum(
+        (size - 1) * step for size, step in zip(base.shape, base.stride(), strict=True)
+    )
+    memory = (
+        base.as_strided([extent], [1]) if frozen(offset) != 0 and frozen(base.numel()) else None
+    )
+    return (base if memory is None else memory[offset:]).as_strided(shape, strides)
 
 
 def _hints(sizes: Sequence[Any]) -> list[Any]:
