@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from comparisons import calls, compare, leaf
 
+import torchweft
+
 
 def through_idle_dropout(x, y):
     F.dropout(y, 0.5, training=False).add_(1)
@@ -88,3 +90,8 @@ def test_outputs_have_eagers_strides_where_fake_tensors_have_others():
         return pointwise, moved, F.logsigmoid(x), x / 2, F.dropout(x, 1e-9)
 
     compare(calls(fn, lambda: [torch.randn(2, 3, 5, 4).permute(0, 3, 1, 2)]))
+
+
+def test_an_operator_in_place_may_rely_on_a_default_that_its_functional_variant_lacks():
+    dropped = torchweft.compile(torch.nn.Dropout2d(0.5))(torch.ones(8, 8, 2, 2))
+    assert set(dropped.sum((2, 3)).flatten().tolist()) == {0, 8}

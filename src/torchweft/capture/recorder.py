@@ -263,7 +263,7 @@ class Recorder(private.TorchDispatchMode):
         if functional and is_fused:
             outs = {argument.name for argument in op._schema.arguments if argument.is_out}
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
-            computed = tensors_in(self._dispatch(functional, args, inputs))
+            computed = tensors_in(self._dispatch(functional, schemas.completed(op, args), inputs))
             values = [self.storages.read(tensor) for tensor in computed]
             result = as_in_eager(op, args, op(*args, **kwargs))
         else:

@@ -17,6 +17,14 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
     }
 
 
+def completed(op: OpOverload, args: Sequence[Any]) -> tuple[Any, ...]:
+    """With each default of `op` that its functional variant lacks, as `bernoulli` does for `p`."""
+    functional = functional_variant(op) or op
+    pairs = [*zip(op._schema.arguments, functional._schema.arguments, strict=False)][len(args) :]
+    needed = [a for a, b in pairs if not (b.has_default_value() or b.kwarg_only)]
+    return (*args, *(argument.default_value for argument in needed))
+
+
 @functools.cache
 def written_arguments(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
