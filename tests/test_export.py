@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import operator
+import random
 import runpy
 from pathlib import Path
 
@@ -328,6 +329,43 @@ def test_a_branch_on_a_size_is_guarded():
         compile_joint(joint)(x_of(8))
 
 
+def test_what_the_module_assumed_of_a_value_is_checked_on_each_call():
+    def forward(m, x, count):
+        torch._check((rows := count.item()) >= 0)
+        torch._check(rows <= 3)
+        return m.a(x)[:rows].sum(0)
+
+    _, compiled = check(Net(forward), x_of(), torch.tensor(2), calls=[(x_of(), torch.tensor(3))])
+    with pytest.raises(RuntimeError, match="<= 3"):
+        compiled(x_of(), torch.tensor(7))
+
+
+def test_eager_random_gives_eagers_numbers_in_any_layout_and_from_any_generator():
+    generator = torch.Generator()
+
+    def forward(m, x):
+        y = nn.functional.dropout(m.a(x).t(), 0.3) + torch.empty_like(x.t()).bernoulli_(0.3)
+        return y * torch.rand(9, generator=generator)
+
+    net, x, results = Net(forward), x_of(9), []
+    for call in (compile_joint(export_joint(net, (x,)), eager_random=True), net):
+        generator.manual_seed(2)
+        results.append(trained(net, call, (x,)))
+    assert_same(*results)
+
+
+def test_a_view_of_a_written_input_stays_one():
+    def forward(m, x):
+        x[1:] *= m.a.bias
+        return x[2], x
+
+    _, compiled = check(Net(forward), x_of().requires_grad_().clone())
+    given = torch.randn(5, 4)[2:]
+    row, same = compiled(given)
+    assert same is given and row.data_ptr() == given[2].data_ptr()
+    assert torchweft.explain(compiled).fallbacks == []
+
+
 def test_a_size_may_depend_on_data():
     check(Net(lambda m, x: m.a(x[x[:, 0] > 0]).mean(0)), x_of(9), calls=[(x_of(9),)])
 
@@ -364,6 +402,9 @@ def test_a_call_unlike_the_export_is_right_or_refused():
     net.a.eval()
     with pytest.raises(ValueError, match=r"`a` was exported in train\(\) mode"):
         compiled(x_of())
+    net.a = nn.Identity()
+    with pytest.raises(ValueError, match="layers of `Net` changed"):
+        compiled(x_of())
 
 
 @dataclasses.dataclass
@@ -383,6 +424,8 @@ OUTSIDE = torch.ones(4, requires_grad=True)
         (lambda m, x: setattr(m, "total", x), "assigns to `total`"),
         (lambda m, x: x * OUTSIDE, "needs a gradient is no parameter"),
         (lambda m, x: m.loose.add_(m.a(x)[0]), "written to is no parameter"),
+        (lambda m, x: torch.manual_seed(0), "seeds PyTorch's generator"),
+        (lambda m, x: x * random.random(), "draws from `random`"),
         (lambda m, x: Unregistered(x), "register_dataclass"),
     ],
 )

@@ -36,11 +36,6 @@ class Calls:
         self._state = [
             (names, [*map(operator.attrgetter, names)]) for names in interface.names.values()
         ]
-        self._submodules = [
-            (path, interface.module.get_submodule(path), is_training)
-            for path, is_training in interface.modes.items()
-            if interface.module is not None
-        ]
         self._kinds = [(x, kind) for x, form in interface.inputs.items() for kind in form.types]
         self._layouts = evaluator([(kind.shape, kind.strides) for _, kind in self._kinds])
         self._sources: dict[str, tuple[str, Any]] = {}
@@ -61,7 +56,7 @@ class Calls:
     def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], Values]:
         """The tensors of `interface.inputs`, and the value of each symbol."""
         interface = self._interface
-        self._check_modes()
+        self._check_submodules()
         tensors = [self._read(names, readers) for names, readers in self._state]
         sizes: Values = {}
         for descriptor, leaf in zip(interface.arguments, self._leaves(args, kwargs), strict=True):
@@ -138,8 +133,12 @@ class Calls:
             )
         return leaves
 
-    def _check_modes(self) -> None:
-        for path, module, is_training in self._submodules:
+    def _check_submodules(self) -> None:
+        for path, (module, children, is_training) in self._interface.submodules.items():
+            if module._modules != children:
+                raise ValueError(
+                    f"The layers of `{path or type(module).__name__}` changed. {_AGAIN}."
+                )
             if module.training != is_training:
                 raise ValueError(
                     f"{f'`{path}`' if path else 'The module'} was exported in "

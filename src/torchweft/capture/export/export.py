@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import pickle
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -99,6 +101,12 @@ def _state_of(module: torch.nn.Module) -> dict[Descriptor, tuple[Tensor, list[st
     return state
 
 
+def _foreign_generators() -> dict[str, bytes]:
+    getters = {"random": "getstate", "numpy.random": "get_state"}
+    loaded = {name: get for name, get in getters.items() if name in sys.modules}
+    return {name: pickle.dumps(getattr(sys.modules[name], get)()) for name, get in loaded.items()}
+
+
 def _holds_anyway(
     module: torch.nn.Module,
     outline: Outline,
@@ -160,18 +168,20 @@ class _Export:
         return self._tracer.stand_in(like, "input", requires_grad, real.is_leaf)
 
     def joint(self) -> Joint:
-        attributes = Attributes(self._module)
+        attributes, generators = Attributes(self._module), _foreign_generators()
         try:
             outputs = self._trace()
         finally:
             changed = attributes.restore()
+        if any(state != _foreign_generators()[name] for name, state in generators.items()):
+            raise Untraceable("the module draws from `random` or NumPy. Use PyTorch's generator")
         if changed:
             raise Untraceable(
                 f"the forward changes `{changed[0]}`, which a graph cannot repeat. Return the "
                 "value or keep it in a buffer; if it is a cache, call the module once first"
             )
         with self._fake_mode, private.enable_python_dispatcher(), private.disable_autocast():
-            graph, inputs, returned = PlainGraph([*self._ends]).rewrite(
+            graph, inputs, returned = PlainGraph([*self._ends], self._env).rewrite(
                 self._recorder.graph, self._placeholders, self._recorder.constants, outputs
             )
         return Joint(graph, inputs, returned, self._interface())
@@ -214,7 +224,7 @@ class _Export:
             self.outline,
         ):
             result = self._module(*args, **kwargs)
-        self.outline.note(result)
+        self.outline.note_result(result)
         after, structure = flatten_call(args, kwargs)
         if structure != self._call_structure or any(
             a is not b for a, b in zip(after.values(), leaves, strict=True)
@@ -298,7 +308,9 @@ class _Export:
             else None,
             module=self._module,
             names=self._names,
-            modes={path: module.training for path, module in self._module.named_modules()},
+            submodules={
+                path: (x, {**x._modules}, x.training) for path, x in self._module.named_modules()
+            },
             is_grad_enabled=is_grad_enabled,
             unversioned=self._unversioned,
         )

@@ -98,8 +98,10 @@ class Interface:
     module: torch.nn.Module | None = None
     names: dict[Descriptor, list[str]] = field(default_factory=dict)
     """Of each parameter and buffer that is read from `module`. A tied one has several."""
-    modes: dict[str, bool] = field(default_factory=dict)
-    """The `training` flag of each submodule."""
+    submodules: dict[str, tuple[torch.nn.Module, dict[str, Any], bool]] = field(
+        default_factory=dict
+    )
+    """By path, each with its children and its `training` flag."""
     is_grad_enabled: bool = True
     unversioned: frozenset[Descriptor] = frozenset()
     """The inputs whose mutation does not show in their version, as through `data`."""

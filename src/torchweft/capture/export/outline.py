@@ -5,11 +5,10 @@ It is if, at that very size, the module makes the same calls and gets results of
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -19,43 +18,62 @@ from torchweft.capture.recorder import tensors_in
 from torchweft.core import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, evaluator, frozen
 
+# Where these leave the shape as it is, a module may as well not call them.
+_RESHAPES = (Tensor.contiguous, Tensor.expand, Tensor.expand_as, Tensor.reshape)
+
+
+@dataclass(eq=False)
+class _Value:
+    """A tensor, as one call left it."""
+
+    shape: tuple[Any, ...]
+    address: int | None
+    """Of a real tensor, which the module reached by itself."""
+
 
 class Outline(TorchFunctionMode):
     """The calls that a forward makes to PyTorch."""
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:
         super().__init__()
-        self._steps: list[Any] = []
-        self._names, self._numbers = WeakIdKeyDictionary(), itertools.count()
-        self._name_anew(inputs)
+        self._values = WeakIdKeyDictionary()
+        self._calls: list[tuple[Any, list[Any], list[Any]]] = [
+            ("inputs", [], self._described([*inputs]))
+        ]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = self._described((args, kwargs or {}))
         result = func(*args, **kwargs or {})
-        if func is Tensor.contiguous and args[0] in self._names:
-            self._names[result] = self._names[args[0]]  # Whether it copies depends on the sizes.
-        elif result is None or tensors_in(result):
-            self._name_anew(tensors_in(result))
-            self._steps += [func, *operands]
-            self.note(result)
+        if result is None or tensors_in(result):
+            for tensor in tensors_in(result):
+                self._values.pop(tensor, None)
+            self._calls.append((func, operands, self._described(result)))
         return result
 
-    def note(self, result: Any) -> None:
-        self._steps += self._described(result)
+    def note_result(self, result: Any) -> None:
+        self._calls.append(("result", self._described(result), []))
 
     def at(self, sizes: Values) -> list[Any]:
         """Equal for two forwards that do the same at these sizes."""
+        names: dict[_Value, Any] = {}
+        steps: list[Any] = []
 
-        def value(number: Any) -> Any:
-            expr = frozen(number)
-            is_known = all(symbol.name in sizes for symbol in getattr(expr, "free_symbols", ()))
-            return evaluator(expr)(sizes) if is_known else "depends on data"
+        def evaluated(word: Any) -> Any:
+            if isinstance(word, _Value):
+                return names.get(word, word.address), [*map(evaluated, word.shape)]
+            if not isinstance(word, SYMBOLIC_TYPES):
+                return word
+            is_known = all(s.name in sizes for s in getattr(frozen(word), "free_symbols", ()))
+            return evaluator(frozen(word))(sizes) if is_known else "depends on data"
 
-        return [value(x) if isinstance(x, SYMBOLIC_TYPES) else x for x in self._steps]
-
-    def _name_anew(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            self._names[tensor] = next(self._numbers)
+        for func, operands, results in self._calls:
+            before, after = [*map(evaluated, operands)], [*map(evaluated, results)]
+            if func in _RESHAPES and before[0][1] == after[0][1]:
+                names[results[0]] = before[0][0]
+                continue
+            names |= {x: (len(steps), n) for n, x in enumerate(results) if isinstance(x, _Value)}
+            steps.append((func, before, after))
+        return steps
 
     def _described(self, values: Any) -> list[Any]:
         return [word for leaf in tree_leaves(values) for word in self._words(leaf)]
@@ -63,9 +81,9 @@ class Outline(TorchFunctionMode):
     def _words(self, leaf: Any) -> list[Any]:
         if isinstance(leaf, Tensor):
             address = None if isinstance(leaf, private.FakeTensor) else id(leaf)
-            return [Tensor, self._names.get(leaf, address), *leaf.shape]
+            return [self._values.setdefault(leaf, _Value(tuple(leaf.shape), address))]
         if isinstance(leaf, slice):
             return [slice, *self._described((leaf.start, leaf.stop, leaf.step))]
-        if isinstance(leaf, torch.Size):
+        if isinstance(leaf, tuple):  # A `torch.Size`.
             return [*leaf]
         return [leaf if isinstance(leaf, (int, float, *SYMBOLIC_TYPES)) else repr(leaf)]

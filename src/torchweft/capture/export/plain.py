@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -22,7 +23,7 @@ from torchweft.core import private
 from torchweft.core.descriptors import Descriptor, Tangent, Token
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import OnCopies, TensorType
-from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
+from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling, frozen
 from torchweft.passes.simplify import must_run
 
 aten = torch.ops.aten
@@ -53,7 +54,9 @@ def _needs_token(op: Any) -> bool:
 class PlainGraph:
     """Used under the fake mode of the trace. `differentiable` are the results, by their bits."""
 
-    def __init__(self, differentiable: Sequence[Descriptor]) -> None:
+    def __init__(self, differentiable: Sequence[Descriptor], shape_env: Any) -> None:
+        deferred = shape_env.deferred_runtime_asserts.values()
+        self._facts = [assertion.expr for assertions in deferred for assertion in assertions]
         self._differentiable = differentiable
         self._graph, self._root = Graph(), torch.nn.Module()
         self._copies: dict[Node, Any] = {}
@@ -82,9 +85,16 @@ class PlainGraph:
                 self._copies[node] = self._constant(node, constants[node])
             elif node.op == "call_function":
                 self._copies[node] = self._rewritten(node)
+                self._assert_what_can_be()
         returned = outputs | self._tokens
         self._graph.output((*self._operands([*outputs.values()]), *self._tokens.values()))
         return GraphModule(self._root, self._graph), [*inputs, *self._tokens], [*returned]
+
+    def _assert_what_can_be(self) -> None:
+        for fact in [x for x in self._facts if x.free_symbols <= self._sources.keys()]:
+            self._facts.remove(fact)
+            message = f"the module assumed {fact} of a value that depends on data"
+            self._add(aten._assert_scalar.default, (self._number(fact), message), value=None)
 
     def _reached_from(self, node: Node) -> frozenset[Descriptor] | None:
         if (bits := node.meta.get("backward")) is None:
@@ -105,10 +115,14 @@ class PlainGraph:
         node.meta = self._meta | {"val": value}
         if isinstance(value, Tensor):
             for dim, size in enumerate(value.shape):
-                self._sources.setdefault(frozen(size), (node, dim))
+                self._note_source(size, node, dim)
         elif isinstance(value, SYMBOLIC_TYPES):
-            self._sources.setdefault(frozen(value), (node, None))
+            self._note_source(value, node, None)
         return node
+
+    def _note_source(self, number: Any, node: Node, dim: int | None) -> None:
+        for spelling in (first_spelling(number), frozen(number)):
+            self._sources.setdefault(spelling, (node, dim))
 
     def _add(self, op: Any, args: Sequence[Any], kwargs: Any = None, value: Any = ...) -> Node:
         """The operands are those of the new graph."""
@@ -119,8 +133,14 @@ class PlainGraph:
         return self._described(node, value)
 
     def _operands(self, recorded: Any) -> Any:
-        return map_aggregate(
-            recorded, lambda x: self._copies[x] if isinstance(x, Node) else self._number(frozen(x))
+        return map_aggregate(recorded, self._operand)
+
+    def _operand(self, recorded: Any) -> Any:
+        if isinstance(recorded, torch.Generator | torch.ScriptObject):
+            setattr(self._root, name := f"object{len(self._graph.nodes)}", recorded)
+            return self._described(self._graph.get_attr(name), recorded)
+        return (
+            self._copies[recorded] if isinstance(recorded, Node) else self._number(frozen(recorded))
         )
 
     def _number(self, expr: Any) -> Any:
@@ -221,7 +241,7 @@ def _live_nodes(recorded: Graph, outputs: dict[Descriptor, Any]) -> list[Node]:
     live = {value for value in outputs.values() if isinstance(value, Node)}
     for node in reversed(recorded.nodes):
         reveals_size = any(
-            isinstance(size, SYMBOLIC_TYPES) and not size.node.has_hint()
+            isinstance(size, SYMBOLIC_TYPES) and free_unbacked_symbols(first_spelling(size))
             for kind in tree_leaves(node.meta["type"])
             for size in (kind.shape if isinstance(kind, TensorType) else [kind])
         )

@@ -122,5 +122,15 @@ class ExportRecorder(Recorder):
             else:
                 raise Untraceable("the module sets PyTorch's generator. Do that outside it")
 
-        with mock.patch.multiple(torch, get_rng_state=get_state, set_rng_state=set_state):
+        def seed(number: int) -> Any:
+            if is_tracing():
+                raise Untraceable("the module seeds PyTorch's generator. Do that outside it")
+            return torch.random.manual_seed(number)
+
+        replaced: Any = {
+            "get_rng_state": get_state,
+            "set_rng_state": set_state,
+            "manual_seed": seed,
+        }
+        with mock.patch.multiple(torch, **replaced):
             yield

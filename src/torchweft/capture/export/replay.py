@@ -13,8 +13,8 @@ from torch.fx import Node, map_arg
 
 from torchweft.capture import subclasses
 from torchweft.capture.export.joint import LINE
+from torchweft.capture.export.operators import meaning_of
 from torchweft.capture.export.plan import Plan, is_original, refuse
-from torchweft.capture.export.private import ON_COPIES, with_effects
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.subclasses import Structure
 from torchweft.capture.tracing import Tracer
@@ -22,9 +22,7 @@ from torchweft.core import private
 from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, Token
 from torchweft.core.errors import CaptureError
 from torchweft.core.graph import TensorType, exact_copy
-from torchweft.core.symbolic import evaluator, frozen
-
-aten = torch.ops.aten
+from torchweft.core.symbolic import evaluator
 
 
 class Replay:
@@ -172,7 +170,6 @@ class _Run:
             )
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        op: Any = node.target
         if node.op == "get_attr":
             value = self.plan.attributes[node]
             if getattr(value, "requires_grad", False):
@@ -181,20 +178,8 @@ class _Run:
         if node.op == "call_module":
             return self.plan.attributes[node](*args, **kwargs)
         if node.op == "call_method":
-            return getattr(args[0], op)(*args[1:], **kwargs)
-        if op is with_effects:
-            result = args[1](*args[2:], **kwargs)
-            return (None, *result) if isinstance(result, tuple) else (None, result)
-        if (
-            op is aten.as_strided.default
-            and LINE in node.meta
-            and self._storages.of(args[0]).source
-        ):
-            return _strided_view(*args, **kwargs)
-        if op is aten.lift_fresh_copy.default:
-            return args[0].clone()
-        op = ON_COPIES.get(op, op)
-        return op(*args, **kwargs)
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        return meaning_of(node, args, self._tracer.recorder)(*args, **kwargs)
 
     def _blame(self, node: Node) -> str:
         """Names the edit that changed a type, if this node only suffers from it."""
@@ -261,17 +246,6 @@ class _Run:
             self._storages.of(fake) is storage for _, fake in recorder.lifted.values()
         )
         return value.clone() if is_constant else value.detach()
-
-
-def _strided_view(base: Tensor, shape: Any, strides: Any, offset: Any = 0) -> Tensor:
-    """In an export the offset counts from `base`, which a caller may have cut out of a storage."""
-    extent = 1 + sum(
-        (size - 1) * step for size, step in zip(base.shape, base.stride(), strict=True)
-    )
-    memory = (
-        base.as_strided([extent], [1]) if frozen(offset) != 0 and frozen(base.numel()) else None
-    )
-    return (base if memory is None else memory[offset:]).as_strided(shape, strides)
 
 
 def _hints(sizes: Sequence[Any]) -> list[Any]:
