@@ -12,6 +12,7 @@ import torch
 
 from torchweft.capture.scope import ScopedBackend, under_autocast
 from torchweft.capture.step.compiled import CompiledStep
+from torchweft.capture.wrapper import keep_names
 from torchweft.core import private
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Trace
@@ -39,7 +40,8 @@ def compile(
         backend.warn_if_nothing_was_compiled()
     if parsed.autocast_type:
         compiled = under_autocast(compiled, parsed.autocast_type)
-    if isinstance(compiled, torch.nn.Module):
+    if isinstance(compiled, torch.nn.Module) and compiled is not fn_or_module:
+        keep_names(compiled, fn_or_module)
         # A copy, or a module that was saved and loaded, is compiled afresh in the same way.
         again = functools.partial(compile, dynamic=dynamic, fullgraph=fullgraph, **options)
         vars(compiled)["__reduce_ex__"] = lambda protocol: (again, (fn_or_module,))
