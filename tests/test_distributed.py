@@ -368,6 +368,28 @@ def test_what_a_step_cannot_honour_is_refused_by_name(ranks, case, words):
         assert re.search(words, message)
 
 
+def sharded_step():
+    net = fully_shard(Net(), mesh=init_device_mesh("cpu", (2,)))
+    weft.compile_step(*stepper(net))(batches()[0])
+
+
+def test_a_step_under_fsdp_is_refused(ranks):
+    for future in ranks.submit(sharded_step):
+        with pytest.raises(weft.CaptureError, match="under FSDP"):
+            future.result()
+
+
+def evaluating():
+    model = DDP(Net())
+    step = weft.compile_step(model.__call__, model)
+    with torch.inference_mode():
+        return [step(batch) for batch in batches(2)]
+
+
+def test_a_step_may_only_evaluate(ranks):
+    assert_close(ranks(evaluating), [[*map(Net(), batches(2))]] * 2)
+
+
 def test_the_example_trains_under_torchrun():
     example = Path(__file__).parents[1] / "examples" / "distributed.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.testing import assert_close
 from torch.utils.data import DataLoader, Dataset
 
@@ -60,6 +61,17 @@ def test_a_checkpoint_of_torch_compile_loads(place):
     place(weft.compile(ours)).load_state_dict(checkpoint)
     assert_close(ours.state_dict(), net.state_dict())
     assert all("_orig_mod." in key for key in checkpoint)
+
+
+def test_the_names_of_a_compiled_module_reach_its_own_tensors():
+    net, x = nn.BatchNorm1d(4).eval(), torch.randn(8, 4).double()
+    compiled = weft.compile(net).double()
+    others = {name: tensor + 1 for name, tensor in compiled.state_dict().items()}
+    assert_close(functional_call(compiled, others, x), functional_call(net, others, x))
+    nn.Sequential(compiled).load_state_dict({f"0.{name}": x for name, x in others.items()})
+    assert_close(net.state_dict(), others)
+    with pytest.raises(RuntimeError, match=r"(?s)Unexpected.*extra"):
+        nn.Sequential(compiled).load_state_dict({"0.extra": x})
 
 
 @every_way

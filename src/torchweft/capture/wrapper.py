@@ -25,11 +25,13 @@ def keep_names(wrapper: Module, module: Module) -> None:
         named_modules=module.named_modules,
         state_dict=module.state_dict,
         load_state_dict=load_state_dict,
+        _load_from_state_dict=_name_inner_module,
+        _parameters=module._parameters,  # Where `functional_call` looks for a name with no dot.
+        _buffers=module._buffers,
     )
-    wrapper.register_load_state_dict_pre_hook(_name_inner_module)
 
 
-def _name_inner_module(_: Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+def _name_inner_module(state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A parent does not call `load_state_dict`: it walks through the wrapper by itself."""
     for key in list(state_dict):
         if key.startswith(prefix) and not key.startswith(prefix + _INNER):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
@@ -48,10 +49,16 @@ def perform_now(effect: Callable[..., Any], *operands: Tensor, like: Tensor | No
 def data_parallel(owners: Sequence[Any], perform: Perform) -> Iterator[None]:
     roots = [owner for owner in owners if isinstance(owner, torch.nn.Module)]
     modules = dict.fromkeys(module for root in roots for module in root.modules())
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
     with contextlib.ExitStack() as stack:
         for module in modules:
             if isinstance(module, DistributedDataParallel):
                 stack.enter_context(_Replica(module, perform).standing_in())
+            elif fsdp and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel):
+                raise CaptureError(
+                    "compile_step cannot take a model under FSDP. Call compile(backend='weft') on "
+                    "its blocks instead."
+                )
         yield
 
 
@@ -122,7 +129,8 @@ class _Replica:
         with contextlib.ExitStack() as stack:
             for bucket in self._buckets:
                 for name, parameter in bucket.parameters.items():
-                    accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
+                    with torch.inference_mode(False):
+                        accumulator = torch.autograd.graph.get_gradient_edge(parameter).node
                     hook = functools.partial(self._gradient_is_ready, name)
                     stack.callback(accumulator.register_hook(hook).remove)
             stack.enter_context(private_ddp.without_communication(ddp, self._before, self._after))
