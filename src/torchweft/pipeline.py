@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -27,12 +27,14 @@ from torchweft.runtime.processor import host_processor
 from torchweft.runtime.tuning import tune
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.costs import Machine
+from torchweft.schedule.devices import assign_to_devices
 from torchweft.schedule.fusion import fuse
 from torchweft.schedule.merging import merge_nests
 from torchweft.schedule.realise import realise
 from torchweft.schedule.summary import summarise
 from torchweft.schedule.tiles import tile
-from torchweft.targets.cpu import generate
+from torchweft.targets.cpu import generate as cpu
+from torchweft.targets.cuda import generate as cuda
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def compile_graph(
     options: Options,
     record: GraphRecord,
     uses_libraries: bool = True,
+    replays: bool = False,
 ) -> Executable:
+    """`replays` asks for CUDA graphs, which copy out each result: right for a whole step."""
     processor = host_processor()
     lanes = processor.vector_bits // 32
     machine = Machine(
@@ -78,6 +82,7 @@ def compile_graph(
     record.trace("realise", partial(show_program, program))
     for name, stage in (
         ("remove_copies", remove_copies),
+        ("assign_to_devices", assign_to_devices),
         ("fuse", partial(fuse, machine=machine)),
         ("merge_nests", merge_nests),
         ("tile", tile),
@@ -86,18 +91,25 @@ def compile_graph(
         record.trace(name, partial(show_program, program))
     verify_program(program)
 
-    functions = generate.write_functions(program, lanes)
-    record.trace("generate", partial(generate.source_of, functions.values()))
-    library = generate.build(functions, processor) if functions else None
+    functions, tile_functions = cpu.write_functions(program, lanes), cuda.write_functions(program)
+    library = cpu.build(functions, processor) if functions else None
+    code = Code(functions, library, {}, tile_functions)
     if options.search_space:
-        program = tune(program, functions, library, machine, options.search_space)
-    sources = {
-        step: generate.source_of(functions[nest] for nest in step.nests)
-        for step in program.steps
-        if isinstance(step, Kernel)
-    }
-    code = Code(functions, library, summarise(program, sources, record))
-    executable = Executable(program, code, machine, handover.packed, graph)
+        program = tune(program, code, machine, options.search_space, cuda.write_function)
+        code = replace(code, tile_functions=cuda.write_functions(program))
+    program = cuda.gather_alike(program, code.tile_functions)
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    record.trace("generate", partial(_source_of, kernels, code))
+    sources = {kernel: _source_of([kernel], code) for kernel in kernels}
+    code = replace(code, names=summarise(program, sources, record))
+    executable = Executable(program, code, machine, handover.packed, graph, replays)
     record.executables.append(weakref.ref(executable))
     record.arena_bytes = executable.arena_bytes()
     return executable
+
+
+def _source_of(kernels: Sequence[Kernel], code: Code) -> str:
+    in_c = [code.functions[n] for kernel in kernels for n in kernel.nests if n in code.functions]
+    in_triton = [code.tile_functions[k] for k in kernels if k in code.tile_functions]
+    texts = [cpu.source_of(in_c)] if in_c or not in_triton else []
+    return "\n".join(texts + ([cuda.source_of(in_triton)] if in_triton else []))

@@ -23,6 +23,7 @@ from torchweft.capture.effects import Effects, tensor_nodes
 from torchweft.capture.layouts import as_in_eager
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
+from torchweft.core.devices import has_target
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
 from torchweft.core.options import Options
@@ -230,7 +231,7 @@ class Recorder(private.TorchDispatchMode):
             settings = {"dtype": kind.dtype, "device": kind.device}
             return self.emit(aten.full.default, (kind.shape, fill), kind, settings)
         is_ours = op is aten.rand.default and not self.options.eager_random
-        if is_ours and kind.dtype is torch.float32 and kind.device.type == "cpu":
+        if is_ours and kind.dtype is torch.float32 and has_target(kind.device):
             self.draws += 1
             return self.emit(aten_graph.uniform, (self.draws - 1, kind.shape), kind)
         return None

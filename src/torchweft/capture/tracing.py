@@ -104,7 +104,13 @@ class Tracer:
         composites = EagerComposites(self.recorder.options.eager_random)
         torch.clear_autocast_cache()
         try:
-            with fake_mode, private.enable_python_dispatcher(), self.recorder, composites:
+            with (
+                torch.autograd.set_multithreading_enabled(False),  # A GPU's backward stays in view.
+                fake_mode,
+                private.enable_python_dispatcher(),
+                self.recorder,
+                composites,
+            ):
                 yield
         except _CANNOT_BE_FAKED as error:
             raise Untraceable(_NEEDS_VALUES) from error

@@ -24,19 +24,22 @@ class Options:
     eager_random: bool = False
     """Draw random numbers with PyTorch, so that they are eager's very numbers."""
     precision: Literal["bf16", "fp16"] | None = None
-    """Run the forward under CPU autocast to this type."""
+    """Run the forward under autocast to this type."""
     memory_budget: float = 1.0
     """The share of the default's activation memory to aim for, by recomputing more."""
     search_space: Literal[0, 1, 2] = 0
     """Tile sizes come from the cost model (0), or from timing a few (1) or many (2)."""
+    cuda_graphs: bool = True
+    """Replay the GPU's part of a warm step as one CUDA graph."""
 
     def __post_init__(self) -> None:
         if self.search_space not in (0, 1, 2):
             raise ValueError(f"search_space must be 0, 1 or 2, not {self.search_space!r}")
         if not isinstance(self.memory_budget, int | float) or not 0 < self.memory_budget <= 1:
             raise ValueError(f"memory_budget must be in (0, 1], not {self.memory_budget!r}")
-        if not isinstance(self.eager_random, bool):
-            raise ValueError(f"eager_random must be True or False, not {self.eager_random!r}")
+        for name in ("eager_random", "cuda_graphs"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.precision not in tuple(_AUTOCAST_TYPES):
             raise ValueError(f"precision must be 'bf16', 'fp16' or None, not {self.precision!r}")
 
@@ -47,6 +50,7 @@ class Options:
         if mode not in tuple(_MODES):
             raise ValueError(f"Weft has no mode {mode!r}")
         given.setdefault("search_space", _MODES[mode])
+        given.setdefault("cuda_graphs", mode != "max-autotune-no-cudagraphs")
         known = [field.name for field in fields(cls)]
         if unknown := [name for name in given if name not in known]:
             raise TypeError(f"Weft has no option {unknown[0]!r}; it has {', '.join(known)}")

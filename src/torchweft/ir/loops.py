@@ -125,6 +125,10 @@ class Nest:
         return [expr for expr in self.nodes if isinstance(expr, Load)]
 
     @property
+    def device(self) -> str:
+        return self.stores[0].target.buffer.device
+
+    @property
     def is_split(self) -> bool:
         """Whether tiles cut a reduced loop, each task leaving a partial result."""
         return any(store.target.buffer.is_partial for store in self.stores)
@@ -209,6 +213,14 @@ class Kernel:
     scratch: tuple[Buffer, ...]
     stretch: tuple[float, float] = 1, 1
     """Tuning's factors on the height and the width that the cost model gives its tiles."""
+
+    @property
+    def device(self) -> str:
+        return self.nests[0].device
+
+    @property
+    def written(self) -> set[Buffer]:
+        return {store.target.buffer for nest in self.nests for store in nest.stores}
 
     @property
     def origins(self) -> list[Origin]:

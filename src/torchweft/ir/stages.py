@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from torchweft.ir.dtypes import DType
@@ -170,6 +171,13 @@ class Pinned(Map):
     """The input that it overwrites."""
 
 
+class Transfer(Enum):
+    UPLOAD = auto()
+    DOWNLOAD = auto()
+    WAIT = auto()
+    """For a download to arrive."""
+
+
 @dataclass(frozen=True, eq=False)
 class Call:
     """Work left to PyTorch: `invoke(values of the symbols, *operands)` returns `results`."""
@@ -184,6 +192,9 @@ class Call:
     """Chosen for its speed, not for want of a lowering."""
     reason: str = ""
     """Why a fallback is one."""
+    transfer: Transfer | None = None
+    numbers: tuple[Any, ...] = ()
+    """Its symbolic arguments."""
 
 
 @dataclass(frozen=True, eq=False)

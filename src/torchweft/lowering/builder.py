@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import sympy
+import torch
 
+from torchweft.core.devices import uses_triton
 from torchweft.core.private import OpOverloadPacket
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -76,9 +78,10 @@ class Expected:
 
 
 class Builder:
-    """Collects stages in program order. The four attributes describe the operator at hand."""
+    """Collects stages in program order. The five attributes describe the operator at hand."""
 
     origin: stages.Origin
+    device: str
     results: list[Expected]
     first: Expected
     """Its first tensor operand."""
@@ -99,6 +102,7 @@ class Builder:
         return f"t{next(self._numbers)}"
 
     def add(self, kind: type[S], shape: Sequence[Size], dtype: DType, *args: Any, **more: Any) -> S:
+        more.setdefault("device", self.device)
         stage = kind(self.name(), self.origin, tuple(shape), dtype, *args, **more)
         self.steps.append(stage)
         return stage
@@ -138,6 +142,13 @@ class Builder:
         return Value.of(self.add(stages.Reduce, shape, result.dtype, *fields))
 
     def update(self, base: Value, *writes: stages.Write, covered: bool = False) -> Value:
+        if uses_triton(self.device) and any(write.accumulates for write in writes):
+            # A GPU adds atomically: in no fixed order, and only in 32 bits or more.
+            require(not torch.are_deterministic_algorithms_enabled())
+            require(base.dtype is not DType.BOOL)
+            if (wide := base.dtype.compute) is not base.dtype:
+                widened = (replace(write, value=write.value.to(wide)) for write in writes)
+                return self.stage(self.update(base.widened, *widened).to(base.dtype))
         start = None if covered else base.at(*ix.axes(base.shape))
         return Value.of(self.add(stages.Update, base.shape, base.dtype, start, writes))
 

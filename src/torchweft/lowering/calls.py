@@ -14,15 +14,9 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from torchweft.core import graph
 from torchweft.core.errors import Untraceable, WeftError
 from torchweft.core.symbolic import Values, evaluator
+from torchweft.lowering.libraries import workspaces_of
 
 aten = torch.ops.aten
-
-# Results that only the operator's own backward reads, and whose traced sizes may be wrong.
-_WORKSPACES = {
-    aten._embedding_bag.default: (1, 2, 3),
-    aten._embedding_bag_forward_only.default: (1, 2, 3),
-    aten.mkldnn_rnn_layer.default: (3,),
-}
 
 
 def _is_traced_wrongly(node: Node) -> bool:
@@ -50,9 +44,10 @@ class Invoker:
             for n, leaf in enumerate(self._leaves)
             if isinstance(leaf, sympy.Basic)
         ]
+        self.numbers = tuple(self._leaves[n] for n, _ in self._symbolic)
         for n in self._operand_places:
             self._leaves[n] = None
-        self.workspaces = _WORKSPACES.get(self._op, ())
+        self.workspaces = workspaces_of(self._op)
         self._binds = node.meta.get("binds", frozenset())
         self._kinds = tree_leaves(node.meta["type"][1] if is_ordered else node.meta["type"])
         self._layouts: dict[int, Callable[[Values], Any]] = {

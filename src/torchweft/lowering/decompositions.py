@@ -92,7 +92,8 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
 def _log_sigmoid(x: Tensor) -> tuple[Tensor, Tensor]:
     wide = _widened(x)
     tail = (-wide.abs()).exp()
-    return (wide.clamp_max(0) - tail.log1p()).to(x.dtype), tail.to(x.dtype)
+    kept = tail.to(x.dtype) if x.is_cpu else x.new_empty(0)
+    return (wide.clamp_max(0) - tail.log1p()).to(x.dtype), kept
 
 
 @_OURS(aten.fmax)

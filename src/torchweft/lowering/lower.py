@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from torchweft.core import graph as aten_graph
-from torchweft.core.devices import has_target
+from torchweft.core.devices import HOST, has_target, uses_triton
 from torchweft.core.graph import TensorType, tensor_types
 from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
@@ -21,8 +21,10 @@ from torchweft.ir.index import Shape
 from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
 from torchweft.lowering.calls import Invoker
+from torchweft.lowering.libraries import is_in_gpu_library
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
+from torchweft.lowering.transfers import moved
 from torchweft.lowering.values import Value, element_type
 from torchweft.lowering.views import zeros
 
@@ -92,6 +94,7 @@ class _Lowering:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self._lowered: dict[Node, Any] = {}
+        self._moved: dict[tuple[Node, str], Value] = {}
 
     def placeholder(self, node: Node, strides: Shape | None) -> Given:
         self._enter(node)
@@ -134,6 +137,7 @@ class _Lowering:
         return b.add(Pinned, value.shape, value.dtype, body, layout, **fields)
 
     def _enter(self, node: Node) -> None:
+        self.builder.device = next((str(kind.device) for kind in tensor_types(node)), HOST)
         self.builder.origin = Origin(
             aten_graph.operator_name(node), node.meta.get("line", "?"), node
         )
@@ -143,7 +147,8 @@ class _Lowering:
         if not isinstance(kind, TensorType):
             return Given(name, b.origin, (), None, ())
         layout = b.sizes.shape(kind.strides) if strides is None else strides
-        return Given(name, b.origin, b.sizes.shape(kind.shape), element_type(kind), layout)
+        shape, device = b.sizes.shape(kind.shape), str(kind.device)
+        return Given(name, b.origin, shape, element_type(kind), layout, device=device)
 
     def _readable(self, given: Given) -> Given | Value:
         return given if given.dtype is None else Value.of(given)
@@ -156,13 +161,12 @@ class _Lowering:
 
     def _generated(self, node: Node) -> Any:
         b, rule = self.builder, LOWERINGS.get(node.target)
-        args, kwargs = map_arg((node.args, node.kwargs), self._lowered.__getitem__)
         operands = [self._lowered[operand] for operand in node.all_input_nodes]
         if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
             raise Declined
         if node.target is aten_graph.write_back:
             return self.pinned(node.all_input_nodes[-1], into=operands[0].stage)
-        if rule is None:
+        if rule is None or self._is_for_gpu_library(node):
             raise Declined
         b.is_repeat = "repeat" in node.meta
         b.results = [self._expected(kind) for kind in tensor_types(node)]
@@ -172,12 +176,26 @@ class _Lowering:
             raise Declined
         if operands:
             b.first = self._expected(node.all_input_nodes[0].meta["type"])
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
         arguments = schema_arguments(node.target, args, kwargs)
         # With a scalar that overflows, some operators raise, some wrap and some saturate.
         require(all(map(b.out.dtype.holds, _scalars(node.target, arguments))))
         result = rule(b, *arguments)
         # A rule may hand back its operand, but the result is never that very tensor.
         return tree_map_only(Value, _without_identity, result)
+
+    def _operand(self, node: Node) -> Any:
+        """On the device of the operator at hand."""
+        b, kind = self.builder, node.meta["type"]
+        if str(kind.device) == b.device:
+            return self._lowered[node]
+        if (node, b.device) not in self._moved:
+            strides = b.sizes.shape(kind.strides)
+            self._moved[node, b.device] = moved(b, self._lowered[node], strides, str(kind.device))
+        return self._moved[node, b.device]
+
+    def _is_for_gpu_library(self, node: Node) -> bool:
+        return uses_triton(self.builder.device) and is_in_gpu_library(aten_graph.operator_of(node))
 
     def _called(self, node: Node, refusal: Exception) -> Any:
         b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
@@ -187,13 +205,21 @@ class _Lowering:
         operands = tuple(self.pinned(x, may_alias=may_alias) for x in invoker.operands)
         self._enter(node)
         givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
-        if invoker.workspaces:
-            givens = [
-                replace(x, dtype=None) if n in invoker.workspaces else x
-                for n, x in enumerate(givens)
-            ]
-        results = tuple(leaf for leaf in tree_leaves(givens) if isinstance(leaf, Given))
-        binds = node.meta.get("binds", frozenset())
-        is_library = isinstance(refusal, BetterInPyTorch)
-        b.steps.append(Call(b.origin, invoker, operands, results, binds, is_library, _reason(node)))
-        return tree_map_only(Given, self._readable, givens)
+        leaves, structure = tree_flatten(givens)
+        first = int(node.target is aten_graph.ordered)  # Its token comes before its results.
+        for n, leaf in enumerate(leaves):
+            if n - first in invoker.workspaces and isinstance(leaf, Given):
+                leaves[n] = replace(leaf, dtype=None)
+        b.steps.append(
+            Call(
+                b.origin,
+                invoker,
+                operands,
+                results=tuple(leaf for leaf in leaves if isinstance(leaf, Given)),
+                binds=node.meta.get("binds", frozenset()),
+                is_library=isinstance(refusal, BetterInPyTorch) or self._is_for_gpu_library(node),
+                reason=_reason(node),
+                numbers=invoker.numbers,
+            )
+        )
+        return tree_map_only(Given, self._readable, tree_unflatten(leaves, structure))

@@ -13,7 +13,7 @@ from torchweft.ir import index as ix
 from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
-from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Rule, Rules
+from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Rule, Rules, require
 from torchweft.lowering.pointwise import exp, log, maximum, sqrt
 from torchweft.lowering.values import Value, lazy
 
@@ -166,6 +166,7 @@ def _scan(op: str) -> Rule:
         dtype = b.out.dtype
         if x.rank == 0:
             return b.stage(x.to(dtype))
+        require(dtype is not DType.BOOL)
         wide = DType.F64 if dtype is DType.F32 else dtype.compute
         body = x.to(dtype).to(wide).at(*ix.axes(x.shape))
         return Value.of(b.add(stages.Scan, x.shape, wide, op, x.dim(dim), body)).to(dtype)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from torchweft.core.devices import has_target
 from torchweft.core.graph import TensorType
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
@@ -35,7 +36,7 @@ TORCH_TYPES = {ours: theirs for theirs, ours in ELEMENT_TYPES.items()}
 
 def element_type(kind: TensorType) -> DType | None:
     """None where generated code cannot read the tensor."""
-    return ELEMENT_TYPES.get(kind.dtype) if kind.device.type == "cpu" else None
+    return ELEMENT_TYPES.get(kind.dtype) if has_target(kind.device) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,6 +15,7 @@ import torch
 from torch.fx import Graph, Node
 
 from torchweft.core import graph as aten_graph
+from torchweft.core.devices import HOST, uses_triton
 from torchweft.core.graph import Attending, TensorType, add_node, copy_graph
 from torchweft.ir.index import dense_strides
 from torchweft.passes.simplify import without_dead_nodes
@@ -122,7 +123,8 @@ def _dropout_of(node: Node) -> tuple[float, int]:
 class _Match:
     def __init__(self, softmax: Node) -> None:
         kind, scores, self.bias = softmax.meta["type"], softmax.args[0], None
-        _expect(kind.dtype is torch.float32 and kind.device.type == "cpu" and len(kind.shape) > 2)
+        _expect(kind.device.type == HOST and not uses_triton(kind.device))
+        _expect(kind.dtype is torch.float32 and len(kind.shape) > 2)
         _expect(softmax.args[1] in (-1, len(kind.shape) - 1) and 0 not in kind.shape)
         if biased := _made_by(scores, aten.add.Tensor):
             scores, self.bias = biased.args

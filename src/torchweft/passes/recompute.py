@@ -46,7 +46,9 @@ _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 
 
 def _is_generated(node: Node) -> bool:
-    return node.target in LOWERINGS and all(map(element_type, tensor_types(node)))
+    devices = {kind.device for x in (node, *node.all_input_nodes) for kind in tensor_types(x)}
+    has_code = node.target in LOWERINGS and all(map(element_type, tensor_types(node)))
+    return has_code and len(devices) < 2  # A transfer is never worth repeating.
 
 
 def _needs_memory(node: Node) -> bool:

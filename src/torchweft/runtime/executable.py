@@ -1,6 +1,7 @@
 """A compiled program that can be called: native segments, with calls to PyTorch between them.
 
-A tensor is allocated just before the first step that needs it, and dropped after the last.
+A tensor is allocated just before the first step that needs it, and dropped after the last. On a GPU
+every buffer is such a tensor, from PyTorch's allocator or from the memory of a CUDA graph.
 """
 
 from __future__ import annotations
@@ -14,15 +15,18 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from torchweft.core.devices import uses_triton
 from torchweft.core.private import below_autograd, disable_autocast
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Extern, Kernel, Program, View
+from torchweft.ir.loops import Buffer, Extern, Kernel, Program, View
+from torchweft.runtime.device import DeviceRun, gpu_of, launches
 from torchweft.runtime.memory import process_memory
 from torchweft.runtime.plan import Code
 from torchweft.runtime.registers import (
     SLAB_OUT,
+    Action,
     RegisterFile,
     Registers,
     addresses_of,
@@ -31,8 +35,6 @@ from torchweft.runtime.registers import (
 )
 from torchweft.runtime.segment import Segment
 from torchweft.schedule.costs import Machine
-
-Action = Callable[[Registers, Values], None]
 
 
 class Executable:
@@ -48,6 +50,7 @@ class Executable:
         machine: Machine,
         packed_inputs: Sequence[int],
         graph: Graph | None = None,
+        replays: bool = False,
     ) -> None:
         self.program, self.code, self.machine, self.graph = program, code, machine, graph
         self.packed_inputs = packed_inputs
@@ -56,19 +59,19 @@ class Executable:
             [program.inputs[n].buffer for n in packed_inputs],
             [program.outputs[n].buffer for n in self.packed_outputs],
         )
-        runs = _runs(program.steps)
-        used = [list(dict.fromkeys(b for step in run for b in step.buffers)) for run in runs]
-        users = Counter(buffer for buffers in used for buffer in buffers)
+        runs = _runs(program.steps, code)
+        users = Counter(buffer for run in runs for buffer in _buffers(run, code))
         calls = [step for step in program.steps if isinstance(step, Extern)]
         given = [*program.inputs, *(view for call in calls for view in call.results)]
-        crossing = [b for b in users if users[b] > 1] + [b for call in calls for b in call.buffers]
+        crossing = [b for b in users if users[b] > 1 or uses_triton(b.device)]
+        crossing += (buffer for call in calls for buffer in call.buffers)
         file = RegisterFile(
             slabs,
             program.inputs,
             [*given, *program.outputs, *(View(b, (b.size,), (1,)) for b in crossing)],
         )
         outputs = [view for view in program.outputs if view.buffer not in file.slab_of]
-        self._spare = [None] * (len(file.views) - len(file.inputs))
+        self._spare = [None] * (len(file.views) - len(file.inputs) + 1)  # The last is TABLE.
         self._outputs = [file.reader(view) for view in outputs]
         saved = slabs[SLAB_OUT]
         self._slab_bytes = by_sizes(
@@ -78,17 +81,37 @@ class Executable:
         self._actions: list[Action] = []
         missing = file.views.keys() - {view.buffer for view in given}
         droppable = file.views.keys() - {view.buffer for view in (*program.inputs, *outputs)}
-        for run, buffers in zip(runs, used, strict=True):
-            if new := [buffer for buffer in buffers if buffer in missing]:
-                self._actions.append(file.allocator(new))
-                missing.difference_update(new)
-            is_call = isinstance(run[0], Extern)
-            self._actions.append(
-                _caller(run[0], file) if is_call else Segment(run, code, file, machine)
-            )
-            users.subtract(buffers)
-            if finished := [file.numbers[b] for b in buffers if b in droppable and not users[b]]:
-                self._actions.append(_dropper(finished))
+        live = set(file.inputs)
+        opaque = {
+            view.buffer
+            for call in calls
+            for view, stage in zip(call.results, call.call.results, strict=True)
+            if stage.dtype is None
+        }
+        for gpu, grouped in itertools.groupby(runs, lambda run: gpu_of(run[0])):
+            together, before = list(grouped), live.copy() if gpu and replays else set()
+            on_gpu = gpu and DeviceRun(gpu, [step for run in together for step in run], code)
+            actions = on_gpu.actions if on_gpu else self._actions
+            for run in together:
+                buffers = _buffers(run, code)
+                if new := [buffer for buffer in buffers if buffer in missing]:
+                    actions.append(file.allocator(new))
+                    missing.difference_update(new)
+                if isinstance(run[0], Extern):
+                    actions.append(_caller(run[0], file))
+                else:
+                    actions.append(
+                        on_gpu.launch(run, file) if on_gpu else Segment(run, code, file, machine)
+                    )
+                users.subtract(buffers)
+                if finished := [b for b in buffers if b in droppable and not users[b]]:
+                    actions.append(_dropper([file.numbers[buffer] for buffer in finished]))
+                live.update(buffers)
+                live.difference_update(finished)
+            if on_gpu:
+                self._actions.append(on_gpu)
+                if replays:
+                    on_gpu.replay_as_graph(file, before, live, opaque)
         if missing:  # Outputs with no elements.
             self._actions.append(file.allocator(list(missing)))
 
@@ -135,13 +158,22 @@ class Executable:
         return max((segment.example_plan().arena_bytes for segment in segments), default=0)
 
 
-def _runs(steps: Sequence[Kernel | Extern]) -> list[list[Any]]:
-    """Each call alone, and the kernels between calls together."""
+def _runs(steps: Sequence[Kernel | Extern], code: Code) -> list[list[Any]]:
+    """Each call alone, the host's kernels between calls together, and a GPU's by launch."""
     runs: list[list[Any]] = []
-    for is_call, run in itertools.groupby(steps, lambda step: isinstance(step, Extern)):
-        together = list(run)
-        runs += [[call] for call in together] if is_call else [together]
+    for device, run in itertools.groupby(steps, lambda s: isinstance(s, Kernel) and s.device):
+        together: list[Any] = list(run)
+        if not device:
+            runs += ([call] for call in together)
+        else:
+            runs += launches(together, code) if uses_triton(device) else [together]
     return runs
+
+
+def _buffers(run: Sequence[Any], code: Code) -> list[Buffer]:
+    """Those that need memory: a GPU keeps some scratch in registers."""
+    holders = (code.tile_functions.get(step, step) for step in run)
+    return list(dict.fromkeys(buffer for holder in holders for buffer in holder.buffers))
 
 
 def _packable_outputs(program: Program) -> list[int]:
@@ -157,6 +189,7 @@ def _packable_outputs(program: Program) -> list[int]:
         return not any(free.name in late for s in symbols for free in s.source.free_symbols)
 
     saved = list(enumerate(program.outputs))[returned:]
+    tensors.update(view.buffer for _, view in saved if uses_triton(view.buffer.device))
     return [n for n, view in saved if view.buffer not in tensors and is_known(view.buffer.size)]
 
 

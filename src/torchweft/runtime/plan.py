@@ -6,13 +6,14 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from torchweft.core.private import TORCH_LIBRARY
 from torchweft.ir.expr import Fault
 from torchweft.ir.index import Size
 from torchweft.ir.loops import Buffer, Kernel, Nest
+from torchweft.runtime.launch import TileFunction
 from torchweft.schedule.costs import Machine
 from torchweft.schedule.memory import ALIGNMENT, Lifetimes, aligned
 from torchweft.schedule.tiles import TileSizer
@@ -40,6 +41,8 @@ class Code:
     functions: Mapping[Nest, NestFunction]
     library: Any
     names: Mapping[Kernel, str]
+    tile_functions: Mapping[Any, TileFunction] = field(default_factory=dict)
+    """For the kernels that run on a GPU."""
 
 
 @dataclass(frozen=True)

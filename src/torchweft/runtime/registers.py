@@ -11,8 +11,10 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from torchweft.core.devices import HOST
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.ir import index as ix
 from torchweft.ir.index import Size
@@ -22,7 +24,9 @@ from torchweft.runtime.memory import process_memory
 from torchweft.schedule.memory import aligned
 
 SLAB_IN, SLAB_OUT, INPUT_ADDRESSES, FIRST_INPUT = range(4)
+TABLE = -1
 Registers = list[Any]
+Action = Callable[[Registers, Values], None]
 SizeOf = Callable[[Size], int]
 _REMEMBERED_SIZES = 256
 
@@ -69,13 +73,18 @@ class RegisterFile:
                 self.views.setdefault(view.buffer, view)
         self.numbers = {buffer: n for n, buffer in enumerate(self.views, start=FIRST_INPUT)}
 
-    def allocator(self, buffers: Sequence[Buffer]) -> Callable[[Registers, Values], None]:
+    def allocator(self, buffers: Sequence[Buffer]) -> Action:
         views = {self.numbers[buffer]: self.views[buffer] for buffer in buffers}
-        new_tensor = process_memory().tensor
+        on_host = process_memory().tensor
 
-        def request(view: View, size: SizeOf) -> tuple[Any, ...]:
+        def request(view: View, size: SizeOf) -> Callable[[], Tensor]:
             shape, strides = (tuple(map(size, sizes)) for sizes in (view.shape, view.strides))
-            return shape, strides, TORCH_TYPES[view.buffer.dtype], size(view.buffer.bytes)
+            dtype, device = TORCH_TYPES[view.buffer.dtype], view.buffer.device
+            if device == HOST:
+                return functools.partial(on_host, shape, strides, dtype, size(view.buffer.bytes))
+            return functools.partial(
+                torch.empty_strided, shape, strides, dtype=dtype, device=device
+            )
 
         requests = by_sizes(
             [n for view in views.values() for n in view.shape + view.strides],
@@ -83,8 +92,8 @@ class RegisterFile:
         )
 
         def allocate(registers: Registers, values: Values) -> None:
-            for number, arguments in requests(values):
-                registers[number] = new_tensor(*arguments)
+            for number, new_tensor in requests(values):
+                registers[number] = new_tensor()
 
         return allocate
 

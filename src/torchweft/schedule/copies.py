@@ -60,7 +60,7 @@ class _Elider:
             else:
                 for place, is_write in step.accesses():
                     (self._writes if is_write else self._reads)[place.buffer].append(at)
-            if isinstance(step, Extern) or step.can_fault:
+            if not step.call.transfer if isinstance(step, Extern) else step.can_fault:
                 self._last_risk = at
 
     def _name(self, buffer: Buffer) -> Buffer:

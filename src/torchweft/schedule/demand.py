@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.stages import Attend, Call, Contract, Map, Pinned, Pipeline, Stage, Update
-from torchweft.schedule.costs import operations
+from torchweft.schedule.costs import Machine, operations
 
-# Extra instructions for each element that cost no more than storing and loading it.
-_RECOMPUTE_ALLOWANCE = 4
 _LARGEST_INLINED = 64
 
 
@@ -79,7 +77,7 @@ def _wanted_order(read: ex.Read, reader: Stage) -> list[int] | None:
     return sorted(range(len(read.indices)), key=lambda dim: -slowest(read.indices[dim]))
 
 
-def should_inline(stage: Map, body: ex.Expr, demand: Demand) -> bool:
+def should_inline(stage: Map, body: ex.Expr, demand: Demand, machine: Machine) -> bool:
     """`body` is the stage's, with its own inlined operands in it."""
     nodes, count = list(ex.walk(body)), max(ix.hint(ix.product(stage.shape)), 1)
     if demand.needs_memory or len(nodes) > _LARGEST_INLINED:
@@ -92,5 +90,5 @@ def should_inline(stage: Map, body: ex.Expr, demand: Demand) -> bool:
         for node in nodes
         if isinstance(node, ex.Load) and 2 * ix.hint(node.buffer.size) > count
     }
-    extra = operations(nodes) + _RECOMPUTE_ALLOWANCE * max(len(streams) - 1, 0)
-    return (demand.evaluations / count - 1) * extra < _RECOMPUTE_ALLOWANCE
+    extra = operations(nodes) + machine.recompute_allowance * max(len(streams) - 1, 0)
+    return (demand.evaluations / count - 1) * extra < machine.recompute_allowance

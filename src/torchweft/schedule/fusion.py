@@ -29,11 +29,11 @@ def fuse(program: Program, machine: Machine) -> Program:
     last_users = {buffer: step for step in program.steps for buffer in step.buffers}
     last_users |= dict.fromkeys([*inputs, *(view.buffer for view in program.outputs)])
     steps: list[Kernel | Extern] = []
-    for is_call, run in itertools.groupby(program.steps, lambda step: isinstance(step, Extern)):
-        if is_call:
+    for device, run in itertools.groupby(program.steps, lambda s: isinstance(s, Nest) and s.device):
+        if not device:
             steps += run
         else:
-            fuser = _Fuser(machine, inputs, last_users)
+            fuser = _Fuser(machine.on(device), inputs, last_users)
             for nest in run:
                 fuser.add(nest)
             steps += fuser.kernels()
@@ -119,7 +119,7 @@ class _Fuser:
         return [Kernel(tuple(group.nests), group.rows, group.columns, ()) for group in groups]
 
     def _is_small(self, first: _Group, second: _Group) -> bool:
-        return first.cycles + second.cycles < 3 * self._machine.launch_cycles
+        return first.cycles + second.cycles < self._machine.small_cycles
 
     def _start(self, nest: Nest) -> _Group:
         uses = _uses(nest)
@@ -216,6 +216,8 @@ class _Fuser:
         shared = {buffer: use | many[buffer] for buffer, use in few.items() if buffer in many}
         passed = {buffer: use for buffer, use in shared.items() if use.writes}
         if any(buffer.is_partial for buffer in passed):
+            return False
+        if not self._machine.can_share_tiles(first.nests[0], second.nests[0]):
             return False
         if (first.can_fault or second.can_fault) and (first.writes_input or second.writes_input):
             return False

@@ -76,7 +76,7 @@ def leading_offset(body: ex.Expr) -> Index:
     """The offset of the load that moves with the most loops; the first, if several do."""
 
     def reach(load: ex.Load) -> int:
-        moving = {atom for atom in ix.atoms(load.indices[0]) if not isinstance(atom, ix.Symbol)}
+        moving = {atom for node in ex.walk(load) for i in node.indices for atom in ix.atoms(i)}
         return ix.hint(ix.product(atom.extent for atom in moving if isinstance(atom, Axis)))
 
     loads = [node for node in ex.walk(body) if isinstance(node, ex.Load)]

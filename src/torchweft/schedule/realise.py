@@ -36,8 +36,6 @@ from torchweft.schedule.costs import Machine
 from torchweft.schedule.demand import demands, should_inline
 from torchweft.schedule.loop_order import Role
 
-_FEWEST_SPLIT_ELEMENTS = 1 << 15
-
 
 def realise(pipeline: Pipeline, machine: Machine) -> Program:
     realiser = _Realiser(pipeline, machine)
@@ -80,13 +78,14 @@ class _Realiser:
         self.steps: list[Nest | Extern] = []
         self.last_steps: list[Nest | Extern] = []
         self.views: dict[Stage, View] = {}
-        self._machine, self._demands = machine, demands(pipeline)
+        self._host = self._machine = machine
+        self._demands = demands(pipeline)
         self._inlined: dict[Stage, Expr] = {}
         self._packed: dict[tuple[Any, ...], Buffer] = {}
 
     def given(self, stage: stages.Given) -> View:
         size = ix.span(stage.shape, stage.strides)
-        buffer = Buffer(stage.name, stage.dtype or DType.U8, size)
+        buffer = Buffer(stage.name, stage.dtype or DType.U8, size, device=stage.device)
         self.views[stage] = View(buffer, stage.shape, stage.strides)
         return self.views[stage]
 
@@ -95,6 +94,7 @@ class _Realiser:
             operands = tuple(self.views[operand] for operand in step.operands)
             self.steps.append(Extern(step, operands, tuple(map(self.given, step.results))))
         elif step in self._demands:
+            self._machine = self._host.on(step.device)
             getattr(self, f"_{type(step).__name__.lower()}")(step)
 
     def _resolved(self, expr: Expr) -> Any:
@@ -118,7 +118,7 @@ class _Realiser:
             order = self._demands[stage].order
             order = order or loop_order.memory_order(offset, range(len(stage.shape)))
             strides = ix.dense_strides(stage.shape, order)
-        buffer = Buffer(stage.name, stage.dtype, ix.span(stage.shape, strides))
+        buffer = Buffer(stage.name, stage.dtype, ix.span(stage.shape, strides), device=stage.device)
         self.views[stage] = View(buffer, stage.shape, strides)
         return self.views[stage]
 
@@ -139,7 +139,7 @@ class _Realiser:
 
     def _map(self, stage: stages.Map) -> None:
         body = self._resolved(stage.body)
-        if should_inline(stage, body, self._demands[stage]):
+        if should_inline(stage, body, self._demands[stage], self._machine):
             self._inlined[stage] = body
         else:
             self.steps += self._fill(stage.origin, self._allocate(stage, body), body)
@@ -175,11 +175,7 @@ class _Realiser:
             self.steps.append(nest)
 
     def _folding(self, origin: Origin, extents: Shape, folded: Any, store: Store) -> Nest:
-        def should_split(results: int, terms: int, rows_are_folded: bool) -> bool:
-            is_long = results * terms >= _FEWEST_SPLIT_ELEMENTS and terms >= 16 * threads
-            return is_long and (rows_are_folded or results < threads)
-
-        threads, lanes = self._machine.threads, self._machine.lanes
+        lanes, should_split = self._machine.lanes, self._machine.should_split
         return loop_order.folding_nest(origin, extents, folded, store, lanes, should_split)
 
     def _add_split(self, nest: Nest, dtype: DType) -> None:
@@ -188,7 +184,8 @@ class _Realiser:
         assert isinstance(fold, Fold)
         shape = nest.extents[: -nest.folded]
         count, place = ix.product(shape), ix.flat_offset(ix.axes(shape), ix.dense_strides(shape))
-        partials = Buffer(f"{fold.target.buffer.name}_parts", dtype, count * tasks, is_partial=True)
+        name = f"{fold.target.buffer.name}_parts"
+        partials = Buffer(name, dtype, count * tasks, is_partial=True, device=nest.device)
         so_far = ex.Folded(fold.value.dtype, (), ()).to(dtype)
         part = Fold(ex.load(partials, place), fold.value, fold.op, so_far)
         self.steps.append(replace(nest, stores=(part,)))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from torchweft.core.devices import uses_triton
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Index, Size
@@ -30,9 +31,10 @@ def tile(program: Program) -> Program:
 
 
 def _tiled(kernel: Kernel, users: Counter[Buffer]) -> Kernel:
-    nests = tuple(_with_one_cut_loop(nest, kernel.rows) for nest in kernel.nests)
-    local = {store.target.buffer for nest in nests for store in nest.stores}
-    local = {buffer for buffer in local if users[buffer] == 1}
+    nests = kernel.nests
+    if not uses_triton(kernel.device):  # Its target joins all the loops by itself.
+        nests = tuple(_with_one_cut_loop(nest, kernel.rows) for nest in nests)
+    local = {buffer for buffer in kernel.written if users[buffer] == 1}
     for nest in kernel.nests:
         for place, _ in nest.accesses():
             if place.buffer in local and ix.exact_quotient(grain(nest, place), kernel.rows) is None:

@@ -52,7 +52,9 @@ class _Program:
         self.compilation, self.inputs = compilation, Inputs(trace, leaves)
         sizes = Sizes(trace.scalars.shape_env)
         graph = rematerialise(trace.graph, sizes, options.memory_budget)
-        self._run = compile_graph(graph, sizes, Handover(), options, compilation.forward)
+        self._run = compile_graph(
+            graph, sizes, Handover(), options, compilation.forward, replays=options.cuda_graphs
+        )
         self.example = Example(structure, leaves, trace.state.modules(), trace.argument_symbols)
         self.outline = Outline(trace, graph, sizes, self._run, options)
         self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))

@@ -6,6 +6,7 @@ import ctypes
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from torchweft.core.devices import uses_triton
 from torchweft.ir.dtypes import DType
 from torchweft.ir.loops import Attention, Kernel, Matmul, Nest, Pack, Program
 from torchweft.runtime.plan import NestFunction
@@ -30,7 +31,7 @@ def write_functions(program: Program, lanes: int) -> dict[Nest, NestFunction]:
             return write_pack(nest)
         return write_nest(nest, kernel.columns is not None, lanes)
 
-    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    kernels = [s for s in program.steps if isinstance(s, Kernel) and not uses_triton(s.device)]
     return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
 
 

@@ -1,0 +1,66 @@
+"""Moves a value to another device: its distinct elements, as one dense block.
+
+An upload never waits. A download is two calls, so that other work can go between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from torchweft.core import drivers
+from torchweft.core.devices import uses_triton
+from torchweft.ir import index as ix
+from torchweft.ir.index import Shape
+from torchweft.ir.stages import Call, Given, Pinned, Transfer
+from torchweft.lowering.builder import Builder
+from torchweft.lowering.values import Value
+
+
+def moved(b: Builder, value: Value, strides: Shape, source: str) -> Value:
+    """The value on the builder's device. `strides` are eager's, whose order it keeps."""
+    target = b.device
+    shape = tuple(1 if s == 0 else n for n, s in zip(value.shape, strides, strict=True))
+    order = sorted(range(value.rank), key=lambda dim: -ix.hint(strides[dim]))
+    layout = ix.dense_strides(shape, order)
+    body = value.at(*ix.axes(shape))
+    block = b.add(Pinned, shape, value.dtype, body, layout, may_alias=True, device=source)
+
+    def given() -> Given:
+        return Given(b.name(), b.origin, shape, value.dtype, layout, device=target)
+
+    def call(kind: Transfer, invoke: Callable[..., list[Any]], operands: Any, results: Any) -> None:
+        origin = replace(b.origin, operator=f"{kind.name.lower()} {source} -> {target}")
+        b.steps.append(Call(origin, invoke, operands, results, frozenset(), True, transfer=kind))
+
+    result = given()
+    if uses_triton(target):
+        upload = drivers.for_device(target).upload
+        call(Transfer.UPLOAD, lambda _, x: [_laid_out(upload(_flat(x)), x)], (block,), (result,))
+    else:
+        pending = given(), Given(b.name(), b.origin, (), None, ())
+        start = drivers.for_device(source).start_download
+
+        def download(_: Any, x: Tensor) -> list[Any]:
+            vector, wait = start(_flat(x))
+            return [_laid_out(vector, x), wait]
+
+        call(Transfer.DOWNLOAD, download, (block,), pending)
+        call(Transfer.WAIT, _wait, pending, (result,))
+    return Value.of(result).expand(value.shape)
+
+
+def _flat(dense: Tensor) -> Tensor:
+    return dense.as_strided((dense.numel(),), (1,))
+
+
+def _laid_out(vector: Tensor, like: Tensor) -> Tensor:
+    return vector.as_strided(like.shape, like.stride())
+
+
+def _wait(_: Any, pending: Tensor, wait: Callable[[], None]) -> list[Tensor]:
+    wait()
+    return [pending]

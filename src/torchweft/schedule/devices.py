@@ -1,0 +1,122 @@
+"""Fits a program to its devices: how a GPU's nests are cut, and the order of work and waits."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import IntEnum, auto
+
+from torchweft.core.devices import uses_triton
+from torchweft.ir.loops import Buffer, Extern, Nest, Program
+from torchweft.ir.stages import Transfer
+
+Step = Nest | Extern
+
+
+def assign_to_devices(program: Program) -> Program:
+    devices = {buffer.device for step in program.steps for buffer in _written(step)}
+    if not any(map(uses_triton, devices)) and not any(map(_transfer, program.steps)):
+        return program
+    steps = [_spread(s) if isinstance(s, Nest) and _is_on_gpu(s) else s for s in program.steps]
+    inputs = {view.buffer for view in program.inputs}
+    return replace(program, steps=tuple(_ordered(steps, inputs)))
+
+
+def _spread(nest: Nest) -> Nest:
+    """A GPU cuts every loop, a scatter's too: it adds atomically."""
+    outer = len(nest.extents) - nest.folded
+    sweep = range(outer, len(nest.extents)) if nest.is_split else range(outer)
+    return replace(nest, sweep=tuple(sweep), owner=None)
+
+
+class _Urgency(IntEnum):
+    """Of the steps that are ready the most urgent goes first, so a GPU gets long runs, early."""
+
+    FEEDS_GPU = auto()
+    UPLOAD = auto()
+    ON_GPU = auto()
+    DOWNLOAD = auto()
+    ON_HOST = auto()
+    WAIT = auto()
+
+
+def _transfer(step: Step) -> Transfer | None:
+    return step.call.transfer if isinstance(step, Extern) else None
+
+
+def _written(step: Step) -> list[Buffer]:
+    if isinstance(step, Extern):
+        return [view.buffer for view in step.results]
+    return [store.target.buffer for store in step.stores]
+
+
+def _is_on_gpu(step: Step) -> bool:
+    return any(uses_triton(buffer.device) for buffer in _written(step)[:1])
+
+
+def _needs(steps: Sequence[Step], inputs: set[Buffer]) -> list[set[int]]:
+    """For each step, the earlier ones that it must follow."""
+    writer: dict[Buffer, int] = {}
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    # Calls stay in order, as they may have effects or reveal sizes. Nothing crosses a fallback.
+    since_fallback: list[int] = []
+    fallback: list[int] = []
+    last_call: list[int] = []
+    faulting: list[int] = []
+    found = []
+    for at, step in enumerate(steps):
+        needs = {*fallback, *(writer[buffer] for buffer in step.buffers if buffer in writer)}
+        for buffer in _written(step):
+            needs.update(readers.pop(buffer, ()))
+            writer[buffer] = at
+            if buffer in inputs:  # A step that raises leaves its inputs as they were.
+                needs.update(faulting, last_call)
+        for buffer in step.buffers:
+            readers[buffer].append(at)
+        if isinstance(step, Nest):
+            faulting += [at] if step.can_fault else []
+        elif not step.call.is_library:
+            needs.update(since_fallback)
+            fallback, since_fallback, faulting = [at], [], []
+        elif not step.call.transfer:
+            needs.update(last_call)
+            last_call = [at]
+        since_fallback.append(at)
+        found.append(needs)
+    return found
+
+
+def _urgencies(steps: Sequence[Step], needs: Sequence[set[int]]) -> list[_Urgency]:
+    feeding: set[int] = set()
+    found = []
+    for at, step in reversed(list(enumerate(steps))):
+        if transfer := _transfer(step):
+            found.append(_Urgency[transfer.name])
+        elif _is_on_gpu(step):
+            found.append(_Urgency.ON_GPU)
+        else:
+            found.append(_Urgency.FEEDS_GPU if at in feeding else _Urgency.ON_HOST)
+        if found[-1] <= _Urgency.ON_GPU:
+            feeding.update(needs[at])
+    return found[::-1]
+
+
+def _ordered(steps: Sequence[Step], inputs: set[Buffer]) -> list[Step]:
+    needs = _needs(steps, inputs)
+    urgencies, waiting = _urgencies(steps, needs), [*map(len, needs)]
+    followers = defaultdict(list)
+    for at, earlier in enumerate(needs):
+        for need in earlier:
+            followers[need].append(at)
+    ready = sorted((urgencies[at], at) for at, count in enumerate(waiting) if not count)
+    order = []
+    while ready:
+        _, at = heapq.heappop(ready)
+        order.append(steps[at])
+        for follower in followers[at]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                heapq.heappush(ready, (urgencies[follower], follower))
+    return order

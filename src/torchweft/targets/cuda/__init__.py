@@ -1,0 +1,1 @@
+"""Kernels as Triton. Only the code that this generates imports Triton."""

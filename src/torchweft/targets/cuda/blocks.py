@@ -1,0 +1,111 @@
+"""How Triton's programs walk a kernel: each takes a tile of rows, and each nest in blocks.
+
+Every nest gets just two loops, `x` and the folded `r`. Nests that cover the same elements get the
+same blocks, so that where one block holds a whole tile they pass their values in registers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torchweft.ir import expr as ex
+from torchweft.ir import index as ix
+from torchweft.ir.index import Size
+from torchweft.ir.loops import Kernel, Nest
+from torchweft.ir.simplify import tidied
+from torchweft.schedule.costs import GPU
+
+_BLOCK_ELEMENTS = 1024
+_LONGEST_WHOLE_ROW = 4096
+_ELEMENTS_PER_WARP = 256
+_MOST_WARPS = 16
+
+
+@dataclass(frozen=True)
+class Walk:
+    """A nest of the loops `x` and `r`, and the size of a block along each."""
+
+    nest: Nest
+    block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    walks: tuple[Walk, ...]
+    tile_rows: int
+    """Zero in a split kernel, whose fixed number of programs share out the rows."""
+    warps: int
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << max(int(at_least) - 1, 0).bit_length()
+
+
+def _extents(nest: Nest) -> tuple[Size, Size]:
+    outer = len(nest.extents) - nest.folded
+    return ix.product(nest.extents[:outer]), ix.product(nest.extents[outer:])
+
+
+def _folds_columns(nest: Nest) -> bool:
+    """Whether neighbours in memory belong to different results."""
+    return nest.folded > 0 and nest.vector < len(nest.extents) - nest.folded
+
+
+def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
+    (x, r), outer = ix.axes(extents), len(nest.extents) - nest.folded
+    if nest.folded:
+        old = (*ix.unravel(x, nest.extents[:outer]), *ix.unravel(r, nest.extents[outer:]))
+    else:
+        old = ix.unravel(x * extents[1] + r, nest.extents)
+    rewrite = ex.Rewriter(dict(enumerate(old)), tidied)
+    return nest.rewritten(rewrite, extents=extents, folded=min(nest.folded, 1))
+
+
+def lay_out(kernel: Kernel) -> Layout:
+    elements = _power_of_two(_BLOCK_ELEMENTS * kernel.stretch[0])
+    rows = max(ix.hint(kernel.rows), 1)
+    is_split = kernel.nests[0].is_split
+    tile_rows = 0 if is_split else _tile_rows(kernel, rows, elements)
+    row_folds = {
+        ix.product(nest.extents): _extents(nest)
+        for nest in kernel.nests
+        if nest.folded and not _folds_columns(nest) and ix.exact_quotient(nest.span, kernel.rows)
+    }
+    walks = []
+    for nest in kernel.nests:
+        extents = _extents(nest)
+        extents = row_folds.get(extents[0], extents) if nest.is_map else extents
+        x, r = map(ix.hint, extents)
+        if is_split:
+            r = -(-r // GPU.threads)
+        else:
+            x = x * tile_rows // rows
+        block = _block(x, r, elements, _folds_columns(nest))
+        # A symbolic size may be far larger than it was in the example.
+        height, width = (
+            1 if extent == 1 else size if isinstance(extent, int) else max(size, least)
+            for extent, size, least in zip(extents, block, (1, GPU.lanes), strict=True)
+        )
+        walks.append(Walk(_flattened(nest, extents), (height, width)))
+    largest = max(walk.block[0] * walk.block[1] for walk in walks)
+    warps = _power_of_two(largest / _ELEMENTS_PER_WARP * kernel.stretch[1])
+    return Layout(tuple(walks), tile_rows, min(warps, _MOST_WARPS))
+
+
+def _tile_rows(kernel: Kernel, rows: int, elements: int) -> int:
+    """Enough to fill a block, and for a fold of columns to read whole lines of the cache."""
+    widest = max(ix.hint(ix.product(nest.extents)) // rows for nest in kernel.nests)
+    wanted = [elements // _power_of_two(widest), 1]
+    for nest in filter(_folds_columns, kernel.nests):
+        wanted.append(_power_of_two(GPU.lanes * rows / max(ix.hint(nest.span), 1)))
+    return min(max(wanted), _power_of_two(rows)) if isinstance(kernel.rows, int) else max(wanted)
+
+
+def _block(x: int, r: int, elements: int, folds_columns: bool) -> tuple[int, int]:
+    """For `x` by `r` steps in a tile. It is longest along what is contiguous in memory."""
+    x, r = _power_of_two(x), _power_of_two(r)
+    if folds_columns:
+        height = min(x, max(4 * GPU.lanes, elements // r))
+        return height, min(r, max(2 * elements // height, 1))
+    width = r if r <= _LONGEST_WHOLE_ROW else 2 * elements
+    return min(x, max(elements // width, 1)), width

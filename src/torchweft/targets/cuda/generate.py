@@ -1,0 +1,148 @@
+"""A program's GPU kernels as Triton functions, with those of one text side by side."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torchweft.core.devices import uses_triton
+from torchweft.ir import index as ix
+from torchweft.ir.index import Index
+from torchweft.ir.loops import Buffer, Kernel, Program
+from torchweft.runtime.launch import TileFunction
+from torchweft.schedule.costs import GPU
+from torchweft.targets.cuda.blocks import Layout, lay_out
+from torchweft.targets.cuda.kernels import write_body
+
+_HEADER = """\
+import triton
+import triton.language as tl
+
+from torchweft.targets.cuda.support import functions as weft
+from torchweft.targets.cuda.support.intrinsics import libdevice, to_bfloat16
+"""
+
+
+def write_functions(program: Program) -> dict[Kernel, TileFunction]:
+    kernels = [s for s in program.steps if isinstance(s, Kernel) and uses_triton(s.device)]
+    can_fault = any(nest.can_fault for kernel in kernels for nest in kernel.nests)
+    # The host hears of a fault late, and a step that raises must leave its inputs as they were.
+    protected = {view.buffer for view in program.inputs if can_fault}
+    return {k: write_function(k, not protected.isdisjoint(k.written)) for k in kernels}
+
+
+def write_function(kernel: Kernel, stops_after_fault: bool = False) -> TileFunction:
+    layout = lay_out(kernel)
+    values = write_body(kernel, layout)
+    arguments, body = values.arguments, values.lines
+    if stops_after_fault:
+        body = ["if tl.load(table) != 0:", "    return", *body]
+    offsets = {f"{name}_offset": at for (_, at), name in arguments.pointers.items() if at != 0}
+    body = [f"{name.removesuffix('_offset')} += {name}" for name in offsets] + body
+    sizes = {"rows": kernel.rows} | offsets | {n: s.index for s, n in arguments.symbols.items()}
+    slots = [*values.scalars.values(), *["faults"] * bool(arguments.faults)]
+    uses_table = bool(slots) or stops_after_fault
+    names = [*arguments.pointers.values()], [*sizes], slots
+    digest = hashlib.sha256(repr((names, body, layout.warps)).encode()).hexdigest()[:16]
+    return TileFunction(
+        name=f"weft_{digest}",
+        source=partial(_source, f"weft_{digest}", *names, uses_table, body),
+        buffers=tuple(buffer for buffer, _ in arguments.pointers),
+        sizes=tuple(sizes.values()),
+        scalars=tuple(values.scalars),
+        faults=tuple(arguments.faults),
+        uses_table=uses_table,
+        programs=ix.floordiv(kernel.rows + layout.tile_rows - 1, layout.tile_rows)
+        if layout.tile_rows
+        else GPU.threads,
+        warps=layout.warps,
+        indices=tuple(dict.fromkeys(_indices(layout))),
+    )
+
+
+def _indices(layout: Layout) -> Iterator[Index]:
+    """Every index that the kernel computes, and the number of steps of each nest."""
+    for nest in (walk.nest for walk in layout.walks):
+        yield ix.product(nest.extents)
+        yield from (store.target.buffer.size for store in nest.stores)
+        for index in (
+            i for e in (*nest.nodes, *(s.target for s in nest.stores)) for i in e.indices
+        ):
+            yield index
+            for atom in (a for a in ix.atoms(index) if not isinstance(a, ix.Symbol)):
+                yield from (*atom.operands, atom.extent)
+
+
+def _source(
+    name: str,
+    pointers: list[str],
+    sizes: list[str],
+    slots: list[str],
+    uses_table: bool,
+    body: list[str],
+    members: int,
+) -> str:
+    """One launch serves several kernels: each program picks the arguments of its own."""
+
+    def each(names: Iterable[str]) -> list[str]:
+        return [f"{name}_{member}" for member in range(members) for name in names]
+
+    def choice(member: int) -> list[str]:
+        return [
+            f"tile = program - tl.cast(first_{member}, INDEX)",
+            *(f"{name} = {name}_{member}" for name in pointers),
+            *(f"{name} = tl.cast({name}_{member}, INDEX)" for name in sizes + slots),
+        ]
+
+    positions = each(["first", *slots])
+    parameters = [*["table"] * uses_table, *each(pointers), *each(sizes), *positions]
+    lines = ["INDEX: tl.constexpr = tl.int64 if IS_WIDE else tl.int32"]
+    lines += ["program = tl.program_id(0).to(INDEX)", *choice(0)]
+    for member in range(1, members):
+        lines += [f"if program >= first_{member}:", *(f"    {line}" for line in choice(member))]
+    head = f"def {name}({', '.join(parameters)}, IS_WIDE: tl.constexpr):"
+    indented = "".join(f"    {line}\n" for line in lines + body)
+    return f"{_HEADER}\n\n@triton.jit(do_not_specialize={positions})\n{head}\n{indented}"
+
+
+def source_of(functions: Iterable[TileFunction]) -> str:
+    texts = dict.fromkeys(function.source(1).removeprefix(_HEADER) for function in functions)
+    return "".join([_HEADER, *texts])
+
+
+def gather_alike(program: Program, functions: Mapping[Kernel, TileFunction]) -> Program:
+    """Moves a kernel up beside the last of its text, unless it needs what has run since."""
+    inputs = {view.buffer for view in program.inputs}
+    steps: list[Any] = []
+    for device, run in itertools.groupby(program.steps, lambda s: s in functions and s.device):
+        together = list(run)
+        steps += _gathered(together, functions, inputs) if device else together
+    return replace(program, steps=tuple(steps))
+
+
+def _gathered(
+    kernels: Iterable[Kernel], functions: Mapping[Kernel, TileFunction], inputs: set[Buffer]
+) -> list[Kernel]:
+    groups: list[list[Kernel]] = []
+    latest: dict[str, int] = {}
+    read: dict[Buffer, int] = defaultdict(lambda: -1)
+    written: dict[Buffer, int] = defaultdict(lambda: -1)
+    faulted = -1
+    for kernel in kernels:
+        function = functions[kernel]
+        needs = [*(written[b] for b in kernel.buffers), *(read[b] for b in kernel.written)]
+        needs += [] if inputs.isdisjoint(kernel.written) else [faulted]
+        if latest.get(function.name, -1) <= max(needs):
+            latest[function.name] = len(groups)
+            groups.append([])
+        place = latest[function.name]
+        groups[place].append(kernel)
+        read.update({buffer: max(read[buffer], place) for buffer in kernel.buffers})
+        written.update(dict.fromkeys(kernel.written, place))
+        faulted = max(faulted, place) if function.faults else faulted
+    return [kernel for group in groups for kernel in group]
