@@ -1,7 +1,11 @@
+import os
 import tempfile
 
 import pytest
 import torch
+
+if not torch.cuda.is_available():  # Triton reads this once, when Dynamo imports it.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_configure(config):

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import torchweft as weft
 from torchweft.runtime import tuning
+from torchweft.runtime.bench import HostBench
 
 
 def block(x, w):
@@ -26,8 +27,8 @@ def outputs_and_gradients(function, args):
 def searches(monkeypatch, tmp_path):
     """The level of each search, in a cache that has none yet."""
     monkeypatch.setenv("TORCHWEFT_CACHE_DIR", str(tmp_path))
-    levels, best = [], tuning._Bench.best
-    monkeypatch.setattr(tuning._Bench, "best", lambda *args: levels.append(args[1]) or best(*args))
+    levels, best = [], HostBench.best
+    monkeypatch.setattr(HostBench, "best", lambda *args: levels.append(args[1]) or best(*args))
     return levels
 
 
@@ -50,13 +51,13 @@ def test_max_autotune_is_level_two(searches):
 
 
 def test_a_candidate_with_a_wrong_result_is_not_chosen(searches, monkeypatch):
-    launcher, chosen = tuning._Bench._launcher, []
+    launcher, chosen = HostBench._launcher, []
     remembered = tuning._remembered
 
-    def instant_unless_default(bench, stretch):
-        return launcher(bench, stretch) if stretch == (1, 1) else lambda: 0
+    def instant_unless_default(bench, kernel):
+        return launcher(bench, kernel) if kernel.stretch == (1, 1) else lambda: 0
 
-    monkeypatch.setattr(tuning._Bench, "_launcher", instant_unless_default)
+    monkeypatch.setattr(HostBench, "_launcher", instant_unless_default)
     monkeypatch.setattr(tuning, "_remembered", lambda *a: chosen.append(remembered(*a)) or (1, 1))
     weft.compile(block, search_space=2)(*arguments())
     assert set(chosen) == {(1, 1)}

@@ -30,7 +30,12 @@ from torchweft.core.options import Options
 from torchweft.core.private import FakeTensor, OpOverload
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import frozen
-from torchweft.lowering.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS, one_by_one
+from torchweft.lowering.decompositions import (
+    DECOMPOSITIONS,
+    IN_PLACE_DECOMPOSITIONS,
+    RANDOM_DECOMPOSITIONS,
+    one_by_one,
+)
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.values import element_type
 
@@ -155,6 +160,9 @@ class Recorder(private.TorchDispatchMode):
         if op.namespace == "aten" and op.__name__.startswith("_foreach_"):
             with self:
                 return one_by_one(op, args, kwargs)
+        if op in IN_PLACE_DECOMPOSITIONS:
+            with self:
+                return IN_PLACE_DECOMPOSITIONS[op](*args, **kwargs)
         decomposition = self._decomposition(op)
         is_needed = op in (aten.copy.default, aten.native_batch_norm.default)
         if decomposition and (

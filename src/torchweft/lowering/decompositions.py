@@ -6,7 +6,7 @@ One that returns `NotImplemented` stays as it is.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -218,6 +218,23 @@ def one_by_one(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return None if op._schema.is_mutable else results
 
 
+def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:
+    are_finite = torch.stack([grad.isfinite().all() for grad in grads]).all()
+    found_inf.copy_(torch.where(are_finite, found_inf, 1))
+    for grad in grads:
+        grad.mul_(inverse_scale.reshape(()))
+
+
+def _update_scale(
+    scale: Tensor, streak: Tensor, found_inf: Tensor, growth: float, backoff: float, interval: int
+) -> Tensor:
+    has_overflowed, is_due = found_inf != 0, streak + 1 == interval
+    grown, shrunk = ((scale.double() * factor).float() for factor in (growth, backoff))
+    kept = torch.where(is_due & grown.isfinite(), grown, scale)
+    streak.copy_(torch.where(has_overflowed | is_due, 0, streak + 1))
+    return scale.copy_(torch.where(has_overflowed, shrunk, kept))
+
+
 def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     ops = overloads(getattr(aten, name) for name in _FROM_PYTORCH.split())
     return {op: decomposition_table[op] for op in ops if op in decomposition_table}
@@ -226,3 +243,9 @@ def _from_pytorch() -> dict[Any, Callable[..., Any]]:
 DECOMPOSITIONS = MappingProxyType(_from_pytorch() | _OURS)
 RANDOM_DECOMPOSITIONS = MappingProxyType(_RANDOM)
 """In terms of `rand`, which becomes generated code unless `eager_random` is set."""
+IN_PLACE_DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = MappingProxyType(
+    {
+        aten._amp_foreach_non_finite_check_and_unscale_.default: _unscale,
+        aten._amp_update_scale_.default: _update_scale,
+    }
+)

@@ -101,7 +101,9 @@ class Replay:
         self._moving.update(n for n, address in before.items() if addresses[n] != address)
         self._recorded += 1
         staged = {n: _copy_of(registers[n]) for n in self._moving}
-        own = [staged.get(n, tensor) for n, tensor in enumerate(registers)]
+        own = registers.copy()
+        for n, place in staged.items():
+            own[n] = place
         graph = self._driver.record(lambda: self._run(own, values), self._last_graph)
         self._last_graph = graph
         fixed = {n: address for n, address in addresses.items() if n not in staged}

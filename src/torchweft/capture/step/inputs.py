@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor
 
 from torchweft.capture.step.guards import Guards, SlotReader
@@ -19,6 +20,7 @@ from torchweft.capture.step.state import Slot, State, is_same
 from torchweft.capture.step.trace import StepTrace
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
+from torchweft.core.devices import HOST
 from torchweft.core.symbolic import Values, all_of, evaluator
 
 
@@ -98,14 +100,13 @@ class Inputs:
         self._slot_symbols = [trace.stand_ins.symbols[slot] for slot in self._read_numbers.slots]
         self._last_numbers: tuple[list[Any], Values] = [object()] * len(self._slot_symbols), {}
         placeholders = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
-        self._items = [
-            (
-                name,
-                C_TYPES[nodes[0].meta["type"].dtype].from_address,
-                [placeholders[node] for node in nodes],
-            )
-            for name, nodes in trace.scalars.items
-        ]
+        self._items, self._gpu_items = [], []
+        for name, nodes in trace.scalars.items:
+            kind, places = nodes[0].meta["type"], [placeholders[node] for node in nodes]
+            if kind.device.type == HOST:
+                self._items.append((name, C_TYPES[kind.dtype].from_address, places))
+            else:
+                self._gpu_items.append((name, places))
         self._derived = [(name, f, evaluator(exprs)) for name, f, exprs in trace.scalars.derived]
         self._expected = evaluator([numbers for _, numbers in self._symbolic_leaves])
         self._facts = trace.scalars.conditions()
@@ -124,14 +125,16 @@ class Inputs:
         inputs = [*map(tensors.__getitem__, self._graph_inputs)]
         addresses = [*map(Tensor.data_ptr, inputs)]
         try:
-            values = self._values(leaves, addresses)
+            values = self._values(leaves, inputs, addresses)
             if values is not None and self._conditions(values):
                 return inputs, addresses, values
         except (ArithmeticError, ValueError):
             pass  # A formula on a branch that this call does not take.
         return None
 
-    def _values(self, leaves: Sequence[Any], addresses: list[int]) -> Values | None:
+    def _values(
+        self, leaves: Sequence[Any], inputs: list[Tensor], addresses: list[int]
+    ) -> Values | None:
         if (known := self._slot_values()) is None:
             return None
         values = known.copy()
@@ -142,6 +145,10 @@ class Inputs:
             for n in places[1:]:
                 if read(addresses[n]).value != value:
                     return None
+        for name, places in self._gpu_items:  # The counters of a fused optimizer. This waits.
+            values[name], *others = torch.stack([inputs[n].reshape(()) for n in places]).tolist()
+            if any(other != values[name] for other in others):
+                return None
         for name, function, arguments in self._derived:
             values[name] = function(*arguments(values))
         return values
@@ -209,7 +216,8 @@ class Inputs:
 
     def _unmet(self, leaves: Sequence[Any], tensors: list[Tensor]) -> str:
         with contextlib.suppress(ArithmeticError, ValueError):
-            values = self._values(leaves, [tensors[n].data_ptr() for n in self._graph_inputs])
+            inputs = [tensors[n] for n in self._graph_inputs]
+            values = self._values(leaves, inputs, [*map(Tensor.data_ptr, inputs)])
             if values is None:
                 return "the type of a number, a stride or an optimizer's count changed"
             for fact, subject in self._facts:

@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from torchweft.core import private
+from torchweft.core.devices import has_target
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
 
 aten = torch.ops.aten
@@ -122,14 +123,10 @@ class Scalars:
         if not isinstance(node, Node):
             return node
         kind = node.meta["type"]
-        if (
-            kind.dtype not in C_TYPES
-            or kind.device.type != "cpu"
-            or any(n != 1 for n in kind.shape)
-        ):
+        if kind.dtype not in C_TYPES or any(n != 1 for n in kind.shape):
             return None
         if node.op == "placeholder":
-            return self._input(node, *real(node))
+            return self._input(node, *real(node)) if has_target(kind.device) else None
         if node.target is aten.clone.default:
             return self.item(node.args[0], real)
         packet = getattr(node.target, "overloadpacket", None)
@@ -153,7 +150,7 @@ class Scalars:
             value = tensor.item()
         if value != value:
             return None
-        key = role or node, tensor.dtype, value
+        key = role or node, tensor.dtype, tensor.device, value
         if key not in self._shared:
             number = int(value) if isinstance(value, bool) else value
             origin = f"the optimizer's `{role[1]}`" if role else "the value of a tensor"

@@ -23,6 +23,7 @@ from torchweft.capture.step.changes import HANDED_TYPES, Changes, undo
 from torchweft.capture.step.observer import Observer
 from torchweft.capture.step.recorder import StepRecorder
 from torchweft.capture.step.scalars import Scalars, is_number
+from torchweft.capture.step.scaling import tracing_scalers
 from torchweft.capture.step.shadows import Shadows
 from torchweft.capture.step.stand_ins import StandIns, Varying
 from torchweft.capture.step.state import State
@@ -118,6 +119,7 @@ class StepTrace:
             with (
                 _keeping_global_state(),
                 self._recorder.catching_rebinds(),
+                tracing_scalers(),
                 self._tracer.recording(),
                 self._observer.watching(),
             ):

@@ -1,0 +1,31 @@
+"""With a GPU these tests use it. Without one, Triton's interpreter runs the same kernels."""
+
+import pytest
+import torch
+from simulated import simulating
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Where Triton's kernels run, which is also made the default device."""
+    if not torch.cuda.is_available():
+        monkeypatch.setenv("TORCHWEFT_TRITON_DEVICE", "cpu")
+        yield "cpu"
+        return
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.device("cuda"):
+        yield "cuda"
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("it needs Triton's interpreter, and Triton has been set up for the GPU")
+    with simulating(monkeypatch) as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def second_device(request):
+    """A device with a target, other than the host."""
+    return "cuda" if torch.cuda.is_available() else request.getfixturevalue("simulated").device
