@@ -30,10 +30,10 @@ def write_body(kernel: Kernel, layout: Layout) -> ValueWriter:
 
 class _KernelWriter:
     def __init__(self, kernel: Kernel, layout: Layout, unstored: Collection[Buffer]) -> None:
-        self.values = values = ValueWriter()
+        self._is_flat = all(walk.block[_R] == 1 for walk in layout.walks)
+        self.values = values = ValueWriter(self._shape(1, 1))
         self.ever_loaded: set[Buffer] = set()
         self._kernel, self._tile_rows, self._unstored = kernel, layout.tile_rows, unstored
-        self._is_flat = all(walk.block[_R] == 1 for walk in layout.walks)
         self._height = str(layout.tile_rows) if layout.tile_rows else values.let(self._share())
         self._begin = values.let(f"tile * {self._height}")
         read: set[Buffer] = set()

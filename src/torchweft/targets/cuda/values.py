@@ -1,4 +1,4 @@
-"""Expressions as Triton. A value has the shape of the loops that it depends on, or is a scalar."""
+"""Expressions as Triton. A value is a block, of size one along any loop that it ignores."""
 
 from __future__ import annotations
 
@@ -100,7 +100,8 @@ def _converted(text: str, source: DType, target: DType) -> str:
 class ValueWriter:
     """Appends definitions to `lines`, given the `counters` of the two loops and their `masks`."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
         self.arguments = Arguments()
         self.scalars: dict[Buffer, str] = {}
         self.lines: list[str] = []
@@ -179,7 +180,7 @@ class ValueWriter:
         args = [self.names[arg] for arg in expr.args]
         match expr:
             case ex.Const():
-                return self.let(literal(expr.value, expr.dtype), "c")
+                return self.let(literal(expr.value, expr.dtype, self._unit), "c")
             case ex.Apply(op="cast"):
                 return self.let(_converted(args[0], expr.args[0].dtype, expr.dtype))
             case ex.Apply():
@@ -211,7 +212,8 @@ class ValueWriter:
     def _load(self, load: ex.Load) -> str:
         if load.buffer.host_source is not None:
             slot = self.scalars.setdefault(load.buffer, f"h{len(self.scalars)}")
-            return self.let(f"tl.load(table + {slot}).to({TYPES[load.dtype]}, bitcast=True)")
+            word = f"tl.load(table + {slot}).to({TYPES[load.dtype]}, bitcast=True)"
+            return self.let(f"tl.broadcast_to({word}, {self._unit})")
         atoms = dict.fromkeys(ix.atoms(load.indices[0]))
         inside = [self._within(a.inner, a.extent) for a in atoms if isinstance(a, ix.Masked)]
         key = (*self._place(load), *inside)
@@ -220,7 +222,9 @@ class ValueWriter:
         self.loaded.add(load.buffer)
         pointer, offset = self.arguments.pointer(load)
         address = f"{pointer} + ({self.index(offset)})"
-        if mask := self.mask(ex.loops_of(load), *inside):
+        if not (loops := ex.loops_of(load)):
+            address = f"tl.broadcast_to({address}, {self._unit})"
+        if mask := self.mask(loops, *inside):
             address += f", {mask}, other={0.0 if load.dtype.is_float else 0}"
         return self.let(_widened(f"tl.load({address})", load.dtype), key=key)
 
