@@ -4,10 +4,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test lint demo bench conformance fuzz sanitize operators
+.PHONY: test test-gpu cubins lint demo bench conformance fuzz sanitize operators
 
 test: lint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
+	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu $(ARGS)
+
+cubins: $(INSTALLED)
+	$(BIN)/python tools/cubins.py $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

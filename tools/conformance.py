@@ -106,23 +106,25 @@ def observe(run: Callable[..., Any], calls: list[Call], widen: bool = False) -> 
     if roots and leaves:
         generator = torch.Generator().manual_seed(0)
         steps = [torch.randint(-64, 65, root.shape, generator=generator) for root in roots]
-        cotangents = [(step / 32).to(root.dtype) for step, root in zip(steps, roots, strict=True)]
+        cotangents = [(step / 32).to(root) for step, root in zip(steps, roots, strict=True)]
         gradients = list(torch.autograd.grad(roots, leaves, cotangents, allow_unused=True))
     groups = {"output": outputs, "gradient": gradients, "input after the call": inputs}
     return {f"{kind} {n}": value for kind in groups for n, value in enumerate(groups[kind])}
 
 
-def draw_calls(entry: Entry, count: int, seed: int) -> tuple[list[Call], bool]:
+def draw_calls(entry: Entry, count: int, seed: int, device: str) -> tuple[list[Call], bool]:
     """Samples that eager accepts, and whether any of them draws random numbers."""
     operator = OPERATORS[entry.name]
     differentiable = (
         operator.supports_autograd
         and entry.dtype.is_floating_point
-        and entry.dtype in operator.supported_backward_dtypes("cpu")
+        and entry.dtype in operator.supported_backward_dtypes(device)
     )
-    unused_state = torch.manual_seed(0).get_state()
+    random_state = torch.cuda.get_rng_state if device == "cuda" else torch.get_rng_state
+    torch.manual_seed(0)
+    unused_state = random_state()
     torch.manual_seed(seed)
-    samples = list(operator.sample_inputs_func(operator, "cpu", entry.dtype, differentiable))
+    samples = list(operator.sample_inputs_func(operator, device, entry.dtype, differentiable))
     Random(f"{seed} {entry}").shuffle(samples)
     calls, is_random = [], False
     for sample in samples:
@@ -130,7 +132,7 @@ def draw_calls(entry: Entry, count: int, seed: int) -> tuple[list[Call], bool]:
         with contextlib.suppress(Exception):
             observe(make_runner(entry), [call])
             calls.append(call)
-            is_random |= not torch.equal(torch.get_rng_state(), unused_state)
+            is_random |= not torch.equal(random_state(), unused_state)
         if len(calls) == count:
             break
     return calls, is_random
@@ -196,7 +198,7 @@ def attempt(entry: Entry, calls: list[Call], is_random: bool, backend: str) -> O
 
 
 def judge(entry: Entry, arguments: argparse.Namespace) -> Outcome:
-    calls, is_random = draw_calls(entry, arguments.samples, arguments.seed)
+    calls, is_random = draw_calls(entry, arguments.samples, arguments.seed, arguments.device)
     if not calls:
         return Outcome("skipped", "eager accepts no sample")
     together = attempt(entry, calls, is_random, arguments.backend)
@@ -228,7 +230,7 @@ def judge_all(
     entries: list[Entry], arguments: argparse.Namespace
 ) -> Iterator[tuple[Entry, Outcome]]:
     """Each worker has one entry at a time, so its death is that entry's failure."""
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context("spawn" if arguments.device == "cuda" else "fork")
     waiting, busy = collections.deque(entries), {}
     while waiting or busy:
         while waiting and len(busy) < arguments.jobs:
@@ -290,6 +292,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=positive, default=os.cpu_count(), metavar="N")
     parser.add_argument("--samples", type=positive, default=3, metavar="N", help="for each entry")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--backend", default="weft")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every outcome here too")
     arguments = parser.parse_args()

@@ -15,10 +15,17 @@ from torchweft._api import (
 from torchweft.capture.export.compiled import compile_joint
 from torchweft.capture.export.export import export_joint
 from torchweft.capture.export.joint import Joint
-from torchweft.core.errors import CaptureError, SavedStepError, ToolchainError, WeftError
+from torchweft.core.errors import (
+    CaptureError,
+    InternalError,
+    SavedStepError,
+    ToolchainError,
+    WeftError,
+)
 
 __all__ = [
     "CaptureError",
+    "InternalError",
     "Joint",
     "SavedStepError",
     "ToolchainError",

@@ -19,6 +19,7 @@ from torchweft.ir.printer import show_pipeline, show_program
 from torchweft.ir.verifier import verify_pipeline, verify_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
+from torchweft.passes.failures import reports_failures
 from torchweft.passes.products import merge_products
 from torchweft.passes.simplify import simplify
 from torchweft.runtime.executable import Executable
@@ -49,6 +50,7 @@ class Handover:
     """The positions of a backward's inputs that lie in the forward's slab."""
 
 
+@reports_failures
 def compile_graph(
     graph: Graph,
     sizes: Sizes,

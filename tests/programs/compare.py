@@ -79,9 +79,9 @@ def _gradients(outputs, differentiated, arguments):
         if (output := outputs[number]).requires_grad:
             generator = torch.Generator().manual_seed(number)
             # Values that every floating dtype holds exactly.
-            steps = torch.randint(-64, 65, output.shape, generator=generator)
+            steps = torch.randint(-64, 65, output.shape, generator=generator, device="cpu")
             roots.append(output)
-            cotangents.append(steps.to(output.dtype).mul_(1 / 32))
+            cotangents.append(steps.to(output.device, output.dtype).mul_(1 / 32))
     if not roots:
         return dict.fromkeys(leaves)
     gradients = torch.autograd.grad(roots, list(leaves.values()), cotangents, allow_unused=True)

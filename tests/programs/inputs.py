@@ -26,7 +26,9 @@ class Input:
 
     def make(self, call, widen=False):
         stored_shape, view = _arrange(self.shapes[call], self.layout)
-        storage = self._fill(stored_shape)
+        with torch.device("cpu"):
+            storage = self._fill(stored_shape)
+        storage = storage.to(torch.get_default_device())
         if widen and storage.is_floating_point():
             storage = storage.double()
         if self.gradient == "interior":

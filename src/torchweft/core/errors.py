@@ -23,3 +23,7 @@ class Unsavable(Exception):
 
 class Untraceable(Exception):
     """Never reaches the user: a front door runs the graph in PyTorch, or raises `CaptureError`."""
+
+
+class InternalError(WeftError):
+    """A fault in Weft itself. The message names a script that repeats it."""

@@ -31,7 +31,9 @@ from torch.utils._python_dispatch import (
     is_traceable_wrapper_subclass,
 )
 from torch.utils._sympy.functions import Max
+from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+from torch.utils._sympy.value_ranges import ValueRanges
 
 disable_dispatch_modes = _disable_current_modes
 disable_autocast = torch._C._DisableAutocast
@@ -101,11 +103,13 @@ __all__ = [
     "TracingContext",
     "UnsupportedFakeTensorException",
     "UnsupportedOperatorException",
+    "ValueRanges",
     "autograd_function_apply",
     "declare_effect",
     "declared_effect",
     "decomposition_table",
     "enable_python_dispatcher",
+    "int_oo",
     "is_traceable_wrapper_subclass",
     "maybe_to_fake_obj",
     "suggest_memory_format",

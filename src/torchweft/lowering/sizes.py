@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import sympy
 
-from torchweft.core.private import Max
+from torchweft.core.private import Max, ShapeEnv, ValueRanges, int_oo
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
 
@@ -17,6 +17,29 @@ _UNKNOWN_HINT = 1024
 class Sizes:
     def __init__(self, shape_env: Any) -> None:
         self._env = shape_env
+
+    @classmethod
+    def knowing(cls, facts: Mapping[sympy.Symbol, tuple[int | None, int | None]]) -> Sizes:
+        """Away from a trace, from what `facts` gave there."""
+        env = ShapeEnv()
+        for symbol, (least, hint) in facts.items():
+            if least is not None:
+                env.var_to_range[symbol] = ValueRanges(least, int_oo)
+            if hint is not None:
+                env.add_backed_var_to_val(symbol, hint)
+        return cls(env)
+
+    def facts(self, symbols: Iterable[sympy.Symbol]) -> dict[Any, tuple[int | None, int | None]]:
+        """The least value and the example's value of each integer, where they are known."""
+        return {
+            s: (self._least(s), self.hint(s) if s in self._env.backed_var_to_val else None)
+            for s in symbols
+            if s.is_integer
+        }
+
+    def _least(self, number: Any) -> int | None:
+        lower = self._env.bound_sympy(number).lower
+        return int(lower) if lower.is_Integer and lower >= 0 else None
 
     def size(self, number: Any) -> Size:
         """What is not a polynomial becomes one more symbol, which the host evaluates."""
@@ -30,10 +53,8 @@ class Sizes:
             return ix.product(map(self.size, number.args))
         if number.is_Pow and number.exp.is_Integer and number.exp > 0:
             return ix.product([self.size(number.base)] * int(number.exp))
-        lower = self._env.bound_sympy(number).lower
-        least = int(lower) if lower.is_Integer and lower >= 0 else None
         name = str(number) if number.is_Symbol else f"[{number}]"
-        return ix.Symbol(name, least, self.hint(number), number).index
+        return ix.Symbol(name, self._least(number), self.hint(number), number).index
 
     def shape(self, numbers: Sequence[Any]) -> Shape:
         return tuple(map(self.size, numbers))

@@ -12,6 +12,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.graph import add_node, placeholders, viewed
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.attention import fuse_attention
+from torchweft.passes.failures import reports_failures
 from torchweft.passes.recompute import choose_kept
 from torchweft.passes.simplify import without_dead_nodes
 
@@ -36,6 +37,7 @@ def _is_backward(node: Node) -> bool:
     return "backward" in node.meta
 
 
+@reports_failures
 def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: float) -> Partition:
     """`joint` returns `output_count` outputs, then gradients."""
     joint = fuse_attention(without_dead_nodes(joint))

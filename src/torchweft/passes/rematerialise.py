@@ -6,6 +6,7 @@ from torch.fx import Graph, Node
 
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.attention import fuse_attention
+from torchweft.passes.failures import reports_failures
 from torchweft.passes.partition import recomputer
 from torchweft.passes.recompute import choose_kept
 from torchweft.passes.simplify import simplify
@@ -15,6 +16,7 @@ def _is_backward(node: Node) -> bool:
     return "in_autograd" in node.meta
 
 
+@reports_failures
 def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
     """Backward nodes read copies of the forward values that are not worth keeping."""
     graph = fuse_attention(simplify(graph))
