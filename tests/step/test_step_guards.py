@@ -330,3 +330,11 @@ def test_compilations_are_bounded(monkeypatch):
     expected = story(Job())
     with pytest.warns(UserWarning, match="after 2 compilations"):
         torch.testing.assert_close(story(Job(options={})), expected)
+
+
+def test_a_size_that_lowering_took_to_be_in_bounds_is_guarded():
+    step = weft.compile_step(lambda base, rows: base.slice_scatter(rows, 0, 0, 6))
+    for size in (4, 4, 5, 3):
+        assert step(torch.zeros(size), torch.ones(size)).sum() == size
+    with pytest.raises(RuntimeError):
+        step(torch.zeros(3), torch.ones(5))

@@ -112,7 +112,7 @@ class _Script:
             case Graph():
                 for node in value.nodes:
                     parts = node.op, node.target, node.name, node.args, node.kwargs, node.meta
-                    self._lines.append(f"add{self._text(parts)}")
+                    self._lines.append(f"add({', '.join(map(self._text, parts))})")
                 return "graph"
             case Node():
                 return f"nodes[{value.name!r}]"
@@ -126,11 +126,13 @@ class _Script:
                 self._symbols |= value.free_symbols
                 return sympy.srepr(value)
             case tuple() | list() | frozenset():
-                items = "".join(f"{self._text(item)}, " for item in value)
-                kind = "frozenset" if isinstance(value, frozenset) else ""
-                return f"[{items}]" if isinstance(value, list) else f"{kind}(({items}))"
+                items = ", ".join(map(self._text, value))
+                if isinstance(value, tuple):
+                    return f"({items}{',' * (len(value) == 1)})"
+                return f"[{items}]" if isinstance(value, list) else f"frozenset([{items}])"
             case Mapping():
-                return f"dict({self._text([*value.items()])})"
+                pairs = (f"{self._text(key)}: {self._text(item)}" for key, item in value.items())
+                return f"{{{', '.join(pairs)}}}"
             case float() if not math.isfinite(value):
                 return f"float('{value}')"
             case torch.device():

@@ -49,12 +49,13 @@ class _Program:
         options: Options,
         compilation: Compilation,
     ) -> None:
-        self.compilation, self.inputs = compilation, Inputs(trace, leaves)
+        self.compilation = compilation
         sizes = Sizes(trace.scalars.shape_env)
         graph = rematerialise(trace.graph, sizes, options.memory_budget)
         self._run = compile_graph(
             graph, sizes, Handover(), options, compilation.forward, replays=options.cuda_graphs
         )
+        self.inputs = Inputs(trace, leaves)  # Only now: lowering may add guards.
         self.example = Example(structure, leaves, trace.state.modules(), trace.argument_symbols)
         self.outline = Outline(trace, graph, sizes, self._run, options)
         self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))
