@@ -117,6 +117,15 @@ def test_written_arguments_and_the_callers_graph_are_left_alone():
     assert torch.equal(x, before) and x.grad_fn is node and source.grad is None and log == []
 
 
+def test_a_written_argument_gains_no_history():
+    weight, whole, base = torch.ones(3, requires_grad=True), torch.ones(3), torch.ones(4)
+    part = base[1:]
+    assert_passes(
+        weft.check(weft.compile(lambda a, b: a.add_(weight) * b.add_(weight)), whole, part)
+    )
+    assert all(not x.requires_grad and x.eq(1).all() for x in (whole, base, part))
+
+
 def test_a_compiled_function_that_trains_by_itself():
     model, x = nn.Linear(3, 2), torch.randn(4, 3)
     optimizer, before = torch.optim.SGD(model.parameters(), 0.1), model.weight.detach().clone()

@@ -21,13 +21,18 @@ def _has_history(value: Any) -> bool:
     return isinstance(value, Tensor) and value.grad_fn is not None
 
 
+def _is_constant_view(value: Any) -> bool:
+    return type(value) is Tensor and not value.requires_grad and value._is_view()
+
+
 class Call:
-    """An argument with an autograd history is replaced, so that the user's graph is left alone."""
+    """An argument is replaced if it has an autograd history, or could never be rid of one."""
 
     def __init__(self, args: Sequence[Any], kwargs: dict[str, Any], differentiates: bool) -> None:
         self.differentiates, self._arguments = differentiates, (args, kwargs)
         given = tree_leaves(self._arguments)
         self._leaves = {id(x): x.detach().requires_grad_() for x in given if _has_history(x)}
+        self._views = [*filter(_is_constant_view, given)]
         self.roots = [(self._leaves.get(id(x), x), f"argument {n}") for n, x in enumerate(args)]
         self.roots += ((x, name) for name, x in kwargs.items())
         self.roots += ((leaf, "an argument") for leaf in self._leaves.values())
@@ -52,8 +57,8 @@ class Call:
 
     def advance(self, function: Callable[..., Any], snapshot: Snapshot) -> list[Tensor | None]:
         args, kwargs = self._arguments
-        if self._leaves:
-            copies = {key: leaf.clone() for key, leaf in self._leaves.items()}
+        copies = {key: leaf.clone() for key, leaf in self._leaves.items()}
+        if copies := copies | {id(view): view.detach() for view in self._views}:
             args, kwargs = tree_map(lambda x: copies.get(id(x), x), self._arguments)
         outputs: list[Any] = []
         trees.flatten(function(*args, **kwargs), outputs)

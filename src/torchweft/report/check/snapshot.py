@@ -33,7 +33,7 @@ class _Kept:
 
     def __init__(self, tensor: Tensor, name: str, copy: Tensor) -> None:
         self.tensor, self.name, self._copy = tensor, name, copy
-        self._place = tensor.data
+        self._place, self._is_constant = tensor.data, not tensor.requires_grad
         self._version = None if tensor.is_inference() else tensor._version
         self.before = tensor.new_empty(0).set_(
             copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -56,6 +56,8 @@ class _Kept:
             _bytes_of(self._place)[: len(self._copy)].copy_(self._copy)
         if self._has_moved:
             self.tensor.data = self._place
+        if self._is_constant and self.tensor.requires_grad and not self.tensor._is_view():
+            self.tensor.detach_()  # A value that needs a gradient was written into it.
         if self._version is not None:  # A backward that is still to come checks it.
             private.set_versions((self.tensor,), (self._version,))
 
