@@ -91,6 +91,28 @@ def test_a_copy_trains_by_itself(compile, duplicate):
     assert_close(net.state_dict(), before, rtol=0, atol=0)
 
 
+@every_way
+def test_a_compiled_module_joins_a_step_and_still_compiles_outside_it(compile):
+    def losses(model, compile_step):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        def step():
+            optimizer.zero_grad()
+            (loss := (model(x) - x).square().mean()).backward()
+            optimizer.step()
+            return loss.detach()
+
+        run = compile_step(step, model, optimizer)
+        return [run() for _ in range(3)]
+
+    net, x = Net(), torch.randn(8, 64)
+    compiled = compile(copy.deepcopy(net))
+    assert_close(losses(compiled, weft.compile_step), losses(net, lambda step, *_: step))
+    before = weft.explain().compilations
+    assert_close(compiled.eval()(x), net.eval()(x))
+    assert weft.explain().compilations == before + 1
+
+
 class Features(Dataset):
     def __init__(self, model):
         self.model, self.batches = model, torch.randn(4, 2048, 64)

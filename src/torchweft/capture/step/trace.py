@@ -117,6 +117,7 @@ class StepTrace:
         args, kwargs = passed = trees.unflatten(structure, iter(self.arguments))
         try:
             with (
+                torch.compiler.set_stance("force_eager"),  # What is compiled inside joins the step.
                 _keeping_global_state(),
                 self._recorder.catching_rebinds(),
                 tracing_scalers(),
