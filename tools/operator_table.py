@@ -19,7 +19,7 @@ Every operator trains. A **fused** one becomes generated code. Any other **runs 
 forward and backward, between the kernels on either side, and `explain(...).fallbacks` lists it.
 
 A fused operator also runs in PyTorch for an element type other than float16, bfloat16, float32,
-float64, bool, uint8 and the signed integers; for a tensor that is not on the CPU; for an operand
+float64, bool, uint8 and the signed integers; for a device with no target; for an operand
 with no elements; and in the few cases that its lowering declines, such as indexing with a boolean
 mask. The in-place and `out=` forms of an operator go the way of the operator. `linear`, `matmul`,
 `cross_entropy`, `layer_norm` and other composite operators are in neither list, because PyTorch
