@@ -54,7 +54,7 @@ def test_breaks_fallbacks_and_recompilations_have_their_lines_and_reasons():
         "the rest of troubled, after a graph break",
     ]
     assert len(report.graph_breaks) == 1 and "graphs: 8 (4 backward)" in str(report)
-    assert "dynamo" in row_with(report, "compile time")
+    assert {"dynamo", "capture", "build"} <= report._overview.seconds.keys()
 
 
 def test_a_kernel_lists_the_lines_that_were_inlined_into_it():

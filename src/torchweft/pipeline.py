@@ -94,11 +94,14 @@ def compile_graph(
     verify_program(program)
 
     functions, tile_functions = cpu.write_functions(program, lanes), cuda.write_functions(program)
+    record.finish("generate")
     library = cpu.build(functions, processor) if functions else None
+    record.finish("build")
     code = Code(functions, library, {}, tile_functions)
     if options.search_space:
         program = tune(program, code, machine, options.search_space, cuda.write_function)
         code = replace(code, tile_functions=cuda.write_functions(program))
+        record.finish("tune")
     program = cuda.gather_alike(program, code.tile_functions)
     kernels = [step for step in program.steps if isinstance(step, Kernel)]
     record.trace("generate", partial(_source_of, kernels, code))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 
@@ -28,7 +29,9 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
             bar.set_description_str(describe(), refresh=False)
             bar.update()
 
-    with _Bar(disable=None, delay=QUIET_SECONDS, leave=False, bar_format="{elapsed} {desc}") as bar:
+    columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on one that reports no size.
+    looks = {"ncols": columns - 1, "nrows": rows, "bar_format": "{elapsed} {desc}", "leave": False}
+    with _Bar(disable=None, delay=QUIET_SECONDS, **looks) as bar:
         if bar.disable:
             yield
             return

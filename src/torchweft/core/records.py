@@ -73,9 +73,8 @@ class GraphRecord:
     @contextlib.contextmanager
     def compiling(self, subject: str) -> Iterator[None]:
         def describe() -> str:
-            return f"Weft is compiling {subject}" + "".join(
-                f", past {trace.name}" for trace in self.traces[-1:]
-            )
+            stage = f"past {self.traces[-1].name}" if self.traces else "tracing"
+            return f"Weft is compiling ({stage}) {subject}"
 
         self._stage_began = time.perf_counter()
         with progress(describe):

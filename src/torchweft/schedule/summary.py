@@ -20,7 +20,6 @@ def summarise(
     program: Program, sources: Mapping[Kernel, str], record: GraphRecord
 ) -> dict[Kernel, str]:
     """Fills in the record, and gives the name of each kernel."""
-    record.finish("build")
     names, nodes = {}, fused_nodes(program)
     for step, live in zip(program.steps, _live_bytes(program), strict=True):
         if isinstance(step, Extern):
