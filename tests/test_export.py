@@ -466,6 +466,20 @@ def test_edits_reach_the_forward_the_backward_and_effects_but_not_what_is_compil
         assert_close(before(x), net(x))
 
 
+def test_an_edit_may_add_a_mutation():
+    net, x = two_layers(), x_of()
+    joint = export_joint(net, (x,))
+    graph, total = joint.graph.graph, d.Buffer("total")
+    with graph.inserting_before(returned := graph.output_node()):
+        mean = graph.call_method("mean", (joint.node(d.Output("")), 0))
+        new = graph.call_function(torch.add, (joint.node(total), mean))
+    returned.args = ((*returned.args[0], new),)
+    with pytest.raises(CaptureError, match=r"`output`.* 6 outputs, but .* describes 5"):
+        compile_joint(joint)
+    joint.outputs.append(d.Mutation(total))
+    assert_close(1 + compile_joint(joint)(x).mean(0), net.total)
+
+
 def test_an_edit_sees_zeros_for_the_gradient_behind_an_unused_output():
     net, x = Net(lambda m, x: (m.a(x), m.b(x))), x_of()
     joint = export_joint(net, (x,))

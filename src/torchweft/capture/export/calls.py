@@ -66,7 +66,7 @@ class Calls:
                 self._check_constant(descriptor, leaf, sizes)
         for (descriptor, form), tensor in zip(interface.inputs.items(), tensors, strict=True):
             _check_class(descriptor, form, tensor)
-        plain = [part for tensor in tensors for part in subclasses.parts(tensor)]
+        plain = [part for tensor in tensors for part in _parts(tensor)]
         for (descriptor, kind), part in zip(self._kinds, plain, strict=True):
             if (part.dtype, part.device, part.dim()) != (kind.dtype, kind.device, len(kind.shape)):
                 self._refuse_type(descriptor, part, kind)
@@ -101,7 +101,7 @@ class Calls:
         """The tensors, with a copy for each whose strides are not those of the graph."""
         layouts, result = iter(self._layouts(sizes)), []
         for descriptor, tensor in zip(self._interface.inputs, tensors, strict=True):
-            for part in subclasses.parts(tensor):
+            for part in _parts(tensor):
                 shape, strides = next(layouts)
                 if part.stride() != strides or part.is_conj() or part.is_neg():
                     tensor = _with_layout(descriptor, tensor, part, shape, strides)
@@ -180,6 +180,10 @@ class Calls:
             return str(expr)
         with sympy.evaluate(False):
             return private.PythonPrinter().doprint(expr.xreplace(names))
+
+
+def _parts(tensor: Tensor) -> Sequence[Tensor]:
+    return (tensor,) if type(tensor) in _PLAIN else subclasses.parts(tensor)
 
 
 def _check_class(descriptor: Descriptor, form: Form, tensor: Any) -> None:

@@ -106,7 +106,10 @@ class CompiledJoint:
         self._variants: dict[tuple[bool, ...], list[_Variant]] = {}
         self._lock = threading.RLock()
         inputs = plan.interface.inputs
-        self._written = {n: x for n, x in enumerate(inputs) if x in plan.mutated}
+        self._written = {
+            n: Mutation(x) in plan.differentiable for n, x in enumerate(inputs) if x in plan.mutated
+        }
+        """The positions of the inputs that are written, and whether autograd sees the write."""
         # Compiled now, so that a broken edit is refused now.
         trained = tuple(form.requires_grad for form in inputs.values())
         self._variant(trained, plan.interface.hints)
@@ -136,18 +139,14 @@ class CompiledJoint:
     def _trained(self, tensors: Sequence[Tensor]) -> tuple[bool, ...]:
         if not torch.is_grad_enabled():
             return (False,) * len(tensors)
-        for (descriptor, form), tensor in zip(
-            self._plan.interface.inputs.items(), tensors, strict=True
-        ):
+        inputs = self._plan.interface.inputs.items()
+        for n, ((descriptor, form), tensor) in enumerate(zip(inputs, tensors, strict=True)):
             if tensor.requires_grad and not form.requires_grad:
                 raise ValueError(
                     f"{name_of(descriptor)} needs a gradient, but it did not when the graph was "
                     "exported. Detach it, or export the module again."
                 )
-            is_recorded = (
-                Mutation(descriptor) in self._plan.differentiable if self._written else False
-            )
-            if is_recorded and tensor.requires_grad and tensor.is_leaf:
+            if self._written.get(n) and tensor.requires_grad and tensor.is_leaf:
                 raise RuntimeError(
                     f"{name_of(descriptor)} is a leaf that needs a gradient, and the graph writes "
                     "to it in place. Pass a clone."
@@ -173,9 +172,8 @@ class CompiledJoint:
             return variants[-1]
 
     def _copy_back(self, given: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
-        for n, descriptor in self._written.items():
+        for n, is_recorded in self._written.items():
             if given[n] is not tensors[n]:
-                is_recorded = Mutation(descriptor) in self._plan.differentiable
                 with torch.set_grad_enabled(torch.is_grad_enabled() and is_recorded):
                     given[n].copy_(tensors[n])
 

@@ -188,8 +188,8 @@ class Plan:
                 aliases[descriptor] = bases[node], views
             elif form.requires_grad and self.differentiable:
                 last = self.outputs[self.parts(descriptor)[0]]
-                problem = f"gives {descriptor!r}, which needs a gradient but has no Tangent"
-                refuse(last, problem) if isinstance(last, Node) else None
+                if isinstance(last, Node):
+                    refuse(last, f"gives {descriptor!r}, which needs a gradient but has no Tangent")
         return aliases
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_unflatten
 
 from torchweft.capture.export.private import DerivedDim, DimHint, StaticDim
 from torchweft.core import private
@@ -120,4 +120,4 @@ class Shapes:
                     f"dynamic_shapes lets {name} vary, but the module works only with "
                     f"{frozen(size)}, or makes a Python int of it. Leave it out, or use Dim.AUTO."
                 )
-        return [x for x in tree_leaves([*map(frozen, self._limits)]) if isinstance(x, sympy.Basic)]
+        return [x for x in map(frozen, self._limits) if isinstance(x, sympy.Basic)]
