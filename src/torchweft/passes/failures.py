@@ -94,7 +94,7 @@ class _Script:
 
     def calling(self, stage: Callable[..., Any], args: Any, kwargs: Any) -> str:
         arguments = f"*{self._text(args)}, **{self._text(kwargs)}"
-        sizes = next(argument for argument in args if isinstance(argument, Sizes))
+        sizes = next(x for x in (*args, *kwargs.values()) if isinstance(x, Sizes))
         facts = self._text(sizes.facts(self._symbols))
         head = _PRELUDE.format(torch=torch.__version__)
         return head + "\n".join(
