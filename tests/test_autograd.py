@@ -131,3 +131,11 @@ def test_forward_mode_after_an_ordinary_call():
             return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones(3))))
 
     compare(scenario, traced=False)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_batch_norm_of_an_input_that_needs_no_gradient(name):
+    def fn(x, parameter):
+        return F.batch_norm(x, None, None, training=True, **{name: parameter})
+
+    compare(calls(fn, lambda: [torch.randn(5, 4), leaf(4)]))

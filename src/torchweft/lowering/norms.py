@@ -184,4 +184,6 @@ def batch_norm_backward(b: Builder, grad: Value, x: Value, weight: Maybe, *rest:
         share = 1 / count(b, x, dims)
         grad = lazy(lambda g, n, d, t: g - d * share - n * (t * share), grad, normal, drift, tilt)
     gain = lazy(Expr.__mul__, scale, weight) if weight else scale
+    if len(b.results) > sum(wanted):  # PyTorch traces the input's gradient wanted or not.
+        wanted = [True, *wanted[1:]]
     return _as_results(b, [b.each(Expr.__mul__, grad, gain), tilt, drift], wanted)
