@@ -22,9 +22,9 @@ DOORS = ["backend", "step"]
 
 
 class Job:
-    def __init__(self, door=None):
+    def __init__(self, door=None, first=lambda: nn.Linear(4, 4)):
         torch.manual_seed(0)
-        self.net = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8), nn.GELU())
+        self.net = nn.Sequential(first(), nn.LayerNorm(4), nn.GELU())
         self.batch = torch.randn(6, 4)
         optimizer = self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1, momentum=0.9)
         model = weft.compile(self.net) if door == "backend" else self.net
@@ -52,7 +52,8 @@ class Job:
 
 
 def losses_through(door):
-    return Job(door).train()
+    """With no matrix product, whose routine is slow to compile eight times."""
+    return Job(door, nn.Identity).train()
 
 
 def set_compiler(folder, monkeypatch, script):
@@ -71,6 +72,7 @@ def test_eight_processes_fill_a_cold_cache_and_a_second_run_starts_no_compiler(
     script = (
         "import json, multiprocessing, sys, test_faults\n"
         "doors = sys.argv[1:]\n"
+        "test_faults.losses_through(None)  # PyTorch's lazy imports, once for all.\n"
         "with multiprocessing.get_context('fork').Pool(len(doors)) as pool:\n"
         "    print(json.dumps(pool.map(test_faults.losses_through, doors, 1)))"
     )
@@ -82,7 +84,7 @@ def test_eight_processes_fill_a_cold_cache_and_a_second_run_starts_no_compiler(
             cwd=os.path.dirname(__file__),
             env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONHASHSEED": str(count)},
         )
-        assert_close(torch.tensor(json.loads(output)), torch.tensor([Job().train()] * count))
+        assert_close(torch.tensor(json.loads(output)), torch.tensor([losses_through(None)] * count))
         assert bool(log.read_text()) == (count == 8)
 
 
