@@ -1,8 +1,17 @@
 """With a GPU these tests use it. Without one, Triton's interpreter runs the same kernels."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from simulated import simulating
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It would compute every integer twice, for an overflow check that it then never makes."""
+    builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture

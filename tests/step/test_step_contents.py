@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import cProfile
 import dataclasses
 import gc
 import math
@@ -271,3 +272,10 @@ def test_hugging_face_models_on_padded_batches(name):
         return found
 
     like_eager(step, story, net=net, most=2)
+
+
+def test_a_step_compiles_under_cprofile_which_goes_on_afterwards():
+    with cProfile.Profile() as profile:
+        like_eager()
+        math.cbrt(8)
+    assert any("cbrt" in str(entry.code) for entry in profile.getstats())

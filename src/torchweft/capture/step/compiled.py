@@ -27,6 +27,7 @@ from torchweft.capture.step.trace import ChangesState, StartsOptimizer, StepTrac
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import CaptureError, SavedStepError, Unsavable
+from torchweft.core.listening import listening
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
@@ -212,7 +213,7 @@ class CompiledStep:
         cause = "; ".join(causes[:3]) if causes else first
         compilation = Compilation(cause, line=user_line(sys._getframe()))
         try:
-            with compilation.forward.compiling(f"the step at {compilation.line}"):
+            with listening(None), compilation.forward.compiling(f"the step at {compilation.line}"):
                 trace = self._most_general_trace(structure, leaves, varying)
                 programs.insert(0, _Program(trace, structure, leaves, self._options, compilation))
         except StartsOptimizer:

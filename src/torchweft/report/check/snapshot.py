@@ -21,6 +21,7 @@ from torchweft.capture.step.changes import undo
 from torchweft.capture.step.state import State
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
+from torchweft.core.listening import listening
 from torchweft.report.check.modes import is_plain
 
 
@@ -82,19 +83,15 @@ class Snapshot(State):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        seen, previous = set(), sys.getprofile()
+        seen = set()
 
         def hear(frame: FrameType, event: str, _: Any) -> None:
             if event == "call" and (key := (frame.f_code, id(frame.f_globals))) not in seen:
                 seen.add(key)
                 self.about_to_run(frame.f_code, frame.f_globals)
 
-        with _Operands(self):
-            sys.setprofile(hear)
-            try:
-                yield
-            finally:
-                sys.setprofile(previous)
+        with _Operands(self), listening(hear):
+            yield
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether its memory is kept, and it can get no gradient of its own."""
