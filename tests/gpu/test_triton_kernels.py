@@ -175,6 +175,31 @@ def test_one_launch_updates_many_tensors(launches):
     assert any(addresses >= {weight.data_ptr() for weight in ours} for addresses in updated)
 
 
+def test_kernels_that_share_a_launch_have_pointers_of_one_type(launches):
+    like_eager(lambda a, b: (a * a, b * b), torch.randn(5_001), torch.randn(5_003).double())
+    assert [len({x.dtype for x in each if torch.is_tensor(x)}) for each in launches] == [1, 1]
+
+
+def test_an_index_into_an_empty_selection_raises_and_touches_no_memory():
+    def fn(x, i):
+        chosen = x[x > 0]
+        return chosen[i], chosen.index_put((i,), x[:1], accumulate=True)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = weft.compile(fn, fullgraph=True)
+        x, i = torch.tensor([1.0, -2, 3]), torch.tensor([1])
+        assert_close(compiled(x, i), fn(x, i))
+        with pytest.raises(IndexError, match="out of bounds"):
+            compiled(-x.abs(), i)
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
+@pytest.mark.parametrize("bias", [False, True])
+def test_recurrent_cells(kind, bias):
+    cell = kind(3, 4, bias)
+    like_eager(lambda x: cell(x, cell(x)), torch.randn(2, 3))
+
+
 def test_tuning_tries_other_blocks_and_warps(monkeypatch):
     tried, launcher = [], GpuBench._launcher
     monkeypatch.setattr(drivers.Driver, "seconds", lambda *_: 1.0)  # The interpreter is slow.

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchweft.capture import recurrent
+from torchweft.core.devices import uses_triton
 
 _DROPOUTS = (
     torch.nn.functional.dropout,
@@ -29,6 +30,8 @@ class EagerComposites(TorchFunctionMode):
             return self._dropout(*args, **kwargs)
         if func in recurrent.CELLS and not kwargs:
             return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
+        if func in recurrent.FUSED_ON_A_GPU and not kwargs and uses_triton(args[0].device):
+            return recurrent.stepped(recurrent.FUSED_ON_A_GPU[func], *args)
         return func(*args, **kwargs)
 
     def _dropout(
@@ -41,6 +44,6 @@ class EagerComposites(TorchFunctionMode):
             return input
         if p == 1:
             return input * input.new_zeros(())
-        if self._eager_random:
+        if self._eager_random and not input.is_cuda:  # There, eager has a fused kernel.
             return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
         return torch.dropout(input, p, True)

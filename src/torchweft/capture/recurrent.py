@@ -41,6 +41,20 @@ CELLS: dict[Any, Cell] = {
 }
 
 
+FUSED_ON_A_GPU: dict[Any, Cell] = {torch.lstm_cell: _lstm, torch.gru_cell: _gru}
+"""There they are operators that cannot be traced."""
+
+
+def stepped(cell: Cell, x: Tensor, state: Any, *weights: Any) -> Any:
+    """One call of a cell. The weights are the input's and the state's, and then their biases."""
+    before = [state] if isinstance(state, Tensor) else state
+    if any(part.shape != (x.shape[0], weights[1].shape[1]) for part in before):
+        raise Untraceable("the state of a recurrent cell does not fit its input")
+    gates = linear(x, *weights[::2]), linear(before[0], *weights[1::2])
+    after = cell(*gates, [part.to(gates[0].dtype) for part in before])
+    return after[0] if isinstance(state, Tensor) else tuple(after)
+
+
 def step_count(args: Sequence[Any]) -> Any:
     """How many times a call runs its cell, or None where that depends on data."""
     if _is_packed(args):

@@ -48,7 +48,10 @@ def _extents(nest: Nest) -> tuple[Size, Size]:
 
 def _folds_columns(nest: Nest) -> bool:
     """Whether neighbours in memory belong to different results."""
-    return nest.folded > 0 and nest.vector < len(nest.extents) - nest.folded
+    outer = len(nest.extents) - nest.folded
+    return nest.vector < outer and any(
+        loop >= outer for load in nest.loads for loop in ex.loops_of(load)
+    )
 
 
 def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
@@ -62,9 +65,9 @@ def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
 
 
 def lay_out(kernel: Kernel) -> Layout:
-    elements = _power_of_two(_BLOCK_ELEMENTS * kernel.stretch[0])
-    rows = max(ix.hint(kernel.rows), 1)
-    is_split = kernel.nests[0].is_split
+    rows, is_split = max(ix.hint(kernel.rows), 1), kernel.nests[0].is_split
+    # A split kernel has few programs, so each must keep more loads in flight.
+    elements = _power_of_two(_BLOCK_ELEMENTS * kernel.stretch[0] * (2 if is_split else 1))
     tile_rows = 0 if is_split else _tile_rows(kernel, rows, elements)
     row_folds = {
         ix.product(nest.extents): _extents(nest)

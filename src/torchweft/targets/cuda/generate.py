@@ -48,7 +48,9 @@ def write_function(kernel: Kernel, stops_after_fault: bool = False) -> TileFunct
     slots = [*values.scalars.values(), *["faults"] * bool(arguments.faults)]
     uses_table = bool(slots) or stops_after_fault
     names = [*arguments.pointers.values()], [*sizes], slots
-    digest = hashlib.sha256(repr((names, body, layout.warps)).encode()).hexdigest()[:16]
+    # Members of one launch choose between their pointers, which must then be of one type.
+    types = [buffer.dtype for buffer, _ in arguments.pointers]
+    digest = hashlib.sha256(repr((names, types, body, layout.warps)).encode()).hexdigest()[:16]
     return TileFunction(
         name=f"weft_{digest}",
         source=partial(_source, f"weft_{digest}", *names, uses_table, body),
