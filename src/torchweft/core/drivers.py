@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import timeit
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchweft.core.errors import WeftError
 
 # A value that two kernels compute must come out the same, and denormals count as in eager.
 COMPILER_OPTIONS = (("enable_fp_fusion", False), ("enable_reflect_ftz", False))
@@ -72,12 +75,15 @@ class CudaDriver(Driver):
         return pinned, torch.cuda.current_stream(self.device).record_event().synchronize
 
     def stream(self) -> Hashable | None:
+        if torch.cuda.is_current_stream_capturing():
+            return None
         return torch.cuda.current_stream(self.device).cuda_stream
 
     def record(self, work: Callable[[], None], after: Any) -> Any:
         graph, pool = torch.cuda.CUDAGraph(), after and after.pool()
+        stream = torch.cuda.Stream(self.device)
         # Other threads, such as a data loader's, go on using CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, torch.cuda.Stream(self.device), "thread_local"):
+        with _collecting_nothing(), torch.cuda.graph(graph, pool, stream, "thread_local"):
             work()
         return graph
 
@@ -98,7 +104,24 @@ class CudaDriver(Driver):
         return start.elapsed_time(end) * 1e-3 / _TIMED_LAUNCHES
 
 
+@contextlib.contextmanager
+def _collecting_nothing() -> Iterator[None]:
+    """To destroy an old CUDA graph would ruin the one that is being recorded."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _pinned_like(vector: Tensor) -> Tensor:
+    if torch.cuda.is_current_stream_capturing():
+        raise WeftError(
+            "This compiled code exchanges numbers with the host, which `torch.cuda.graph` cannot "
+            "capture. Call it outside the capture: `compile_step` makes CUDA graphs by itself."
+        )
     return torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
 
 

@@ -23,18 +23,17 @@ _FROM_PYTORCH = """
     _addmm_activation _chunk_cat _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward
     _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface
     addr alias_copy aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits
-    block_diag channel_shuffle count_nonzero deg2rad diag_embed diagonal_copy dist elu
-    elu_backward expand_copy eye frac glu glu_backward hardshrink hardsigmoid hardsigmoid_backward
-    hardswish hardswish_backward hardtanh_backward heaviside huber_loss huber_loss_backward isinf
-    isneginf isposinf leaky_relu leaky_relu_backward linalg_cross log_sigmoid_backward logaddexp
-    logaddexp2 logit logsumexp mish mish_backward mse_loss mse_loss_backward
-    mvlgamma nan_to_num nansum narrow_copy norm permute_copy pixel_shuffle pixel_unshuffle rad2deg
-    renorm roll rot90 sinc soft_margin_loss
-    soft_margin_loss_backward softplus softplus_backward softshrink special_entr special_xlog1py
-    split_with_sizes_copy squeeze_copy t_copy threshold trace transpose_copy unbind_copy
-    unfold_copy unsqueeze_copy view_copy xlogy upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d
+    block_diag channel_shuffle count_nonzero cudnn_batch_norm deg2rad diag_embed diagonal_copy dist
+    elu elu_backward expand_copy eye frac glu glu_backward hardshrink hardsigmoid
+    hardsigmoid_backward hardswish hardswish_backward hardtanh_backward heaviside huber_loss
+    huber_loss_backward isinf isneginf isposinf leaky_relu leaky_relu_backward linalg_cross
+    log_sigmoid_backward logaddexp logaddexp2 logit logsumexp mish mish_backward mse_loss
+    mse_loss_backward mvlgamma nan_to_num nansum narrow_copy norm permute_copy pixel_shuffle
+    pixel_unshuffle rad2deg renorm roll rot90 sinc soft_margin_loss soft_margin_loss_backward
+    softplus softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy
+    squeeze_copy t_copy threshold trace transpose_copy unbind_copy unfold_copy unsqueeze_copy
+    view_copy xlogy upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
 
 _MEAN = 1

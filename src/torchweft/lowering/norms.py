@@ -152,7 +152,8 @@ def batch_norm(b: Builder, x: Value, *rest: Any) -> Any:
         ]
     scale = b.each(lambda v: rsqrt(v + eps), variance)
     y = _affine(b, _standardised(x, centre, scale), weight, bias)
-    stats = [centre, scale] if is_training else [filled((0,), ex.const(0, x.dtype))] * 2
+    is_empty = b.results[1].shape == (0,)  # In evaluation, on the CPU alone.
+    stats = [filled((0,), ex.const(0, x.dtype))] * 2 if is_empty else [centre, scale]
     return _as_results(b, [y, *stats, *running][: len(b.results)])
 
 

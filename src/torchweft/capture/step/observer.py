@@ -33,6 +33,8 @@ _IMPURE_FUNCTIONS = {
 _READS_VALUES = ("tolist", "numpy", "data_ptr")
 # What runs inside these is the tracing itself, or an import, and no part of the step.
 _MACHINERY = (torch.fx.experimental.__path__[0], "<frozen importlib", warnings.__file__)
+_GENERATOR_FILES = (torch.random.__file__, torch.cuda.random.__file__)
+_SEEDERS = ("manual_seed", "seed", "manual_seed_all", "seed_all")
 _OPTIMIZER_FOLDER = torch.optim.__path__[0]
 
 
@@ -53,14 +55,20 @@ def _impurity(function: Any) -> str | None:
     return f"calls `{name}`. {way_out}" if names is None or name in names else None
 
 
+def _gpu_named(frame: FrameType) -> int:
+    device = frame.f_locals["device"]
+    index = device if isinstance(device, int) else torch.device(device).index
+    return torch.cuda.current_device() if index is None else index
+
+
 class Observer:
-    """`on_random_state(state, is_restored)` hears PyTorch's generator saved and restored."""
+    """`on_random_state(state, is_restored, gpu)` hears a generator saved and restored."""
 
     def __init__(
         self,
         state: State,
         shadows: Shadows,
-        on_random_state: Callable[[Tensor, bool], None],
+        on_random_state: Callable[[Tensor, bool, int | None], None],
         composites: EagerComposites,
     ) -> None:
         self._composites = composites
@@ -122,8 +130,10 @@ class Observer:
             self.user_code += [code] if author_of_file(code.co_filename) is Author.USER else []
             self._state.about_to_run(code, frame.f_globals)
         if code is torch.set_rng_state.__code__:
-            self._on_random_state(frame.f_locals["new_state"], True)
-        elif code.co_name in ("manual_seed", "seed") and code.co_filename == torch.random.__file__:
+            self._on_random_state(frame.f_locals["new_state"], True, None)
+        elif code is torch.cuda.set_rng_state.__code__:
+            self._on_random_state(frame.f_locals["new_state"], True, _gpu_named(frame))
+        elif code.co_name in _SEEDERS and code.co_filename in _GENERATOR_FILES:
             raise Untraceable("the step seeds PyTorch's generator. Do that before the step")
         elif code.co_name == "_log" and code.co_filename.endswith("logging/__init__.py"):
             self._refuse_for_user(frame, f"writes to a log. {_OUTSIDE}")
@@ -148,7 +158,9 @@ class Observer:
         elif self._backwards and frame is self._backwards[-1]:
             self._leave_backward()
         elif frame.f_code is torch.get_rng_state.__code__ and result is not None:
-            self._on_random_state(result, False)
+            self._on_random_state(result, False, None)
+        elif frame.f_code is torch.cuda.get_rng_state.__code__ and result is not None:
+            self._on_random_state(result, False, _gpu_named(frame))
 
     def _leave_backward(self) -> None:
         self._backwards.pop()

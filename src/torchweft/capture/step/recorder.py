@@ -27,6 +27,8 @@ from torchweft.core.graph import TensorType
 from torchweft.core.options import Options
 
 aten = torch.ops.aten
+_WINDS = (torch.get_rng_state, torch.set_rng_state)
+_WINDS_GPU = (torch.cuda.get_rng_state, torch.cuda.set_rng_state)
 
 
 class StepRecorder(Recorder):
@@ -130,18 +132,19 @@ class StepRecorder(Recorder):
         self.storages.write(result, *self.effects.call(effect, nodes, {}, TensorType.of(result)))
         return result
 
-    def on_random_state(self, state: Tensor, is_restored: bool) -> None:
-        """A checkpoint winds the generator back to draw the same numbers again."""
+    def on_random_state(self, state: Tensor, is_restored: bool, gpu: int | None) -> None:
+        """A checkpoint winds the generators back to draw the same numbers again."""
+        (save, restore), which = (_WINDS, ()) if gpu is None else (_WINDS_GPU, (gpu,))
         if not is_restored:
             kind = TensorType.of(state)
             self._random_states[id(state)] = (
                 state,
                 self.draws,
-                self.effects.call(torch.get_rng_state, (), {}, kind)[0],
+                self.effects.call(save, which, {}, kind)[0],
             )
         elif id(state) in self._random_states:
             _, self.draws, node = self._random_states[id(state)]
-            self.effects.call(torch.set_rng_state, (node,), {}, None)
+            self.effects.call(restore, (node, *which), {}, None)
         else:
             raise Untraceable(
                 "the step sets the state of PyTorch's generator. Do that before the step"
@@ -150,9 +153,7 @@ class StepRecorder(Recorder):
     def drop_unneeded_random_states(self) -> None:
         """They matter only to numbers that PyTorch itself draws."""
         effects = self.graph.find_nodes(op="call_function", target=aten_graph.ordered)
-        winding = [
-            node for node in effects if node.args[1] in (torch.get_rng_state, torch.set_rng_state)
-        ]
+        winding = [node for node in effects if node.args[1] in _WINDS + _WINDS_GPU]
         for node in reversed(winding) if len(winding) == len(effects) else ():
             for user in list(node.users):
                 user.replace_all_uses_with(node.args[0])
