@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
-import timeit
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity
 from torch.utils._pytree import tree_leaves
 
+from torchweft.core import drivers
+from torchweft.core.devices import HOST
 from torchweft.core.records import GraphRecord, KernelSummary
 from torchweft.report.rehearsal import rehearsal
 
@@ -51,15 +54,14 @@ class Profile:
     __repr__ = __str__
 
 
-def _best_rates() -> tuple[float, float]:
+def _best_rates(device: str) -> tuple[float, float]:
     """FLOPs and bytes per second."""
-    square, source = (
-        torch.ones(768, 768, dtype=torch.float32),
-        torch.ones(1 << 26, dtype=torch.uint8),
-    )
-    target = source.clone()
-    multiply = min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
-    copy = min(timeit.repeat(lambda: target.copy_(source), number=1, repeat=5))
+    square = torch.ones(768, 768, dtype=torch.float32, device=device)
+    source = torch.ones(1 << 26, dtype=torch.uint8, device=device)
+    target, seconds = source.clone(), drivers.for_device(device).seconds
+    square @ square  # A GPU's library starts up on its first call.
+    multiply = min(seconds(lambda: square @ square) for _ in range(10))
+    copy = min(seconds(lambda: target.copy_(source)) for _ in range(5))
     return 2 * len(square) ** 3 / multiply, 2 * len(source) / copy
 
 
@@ -81,20 +83,32 @@ def measure_on_made_up_data(graphs: Collection[GraphRecord]) -> Profile:
     return _beside_floors(seconds, [kernel for graph in graphs for kernel in graph.kernels])
 
 
-def _seconds_by_name(runs: Iterable[Callable[[], Any]]) -> dict[str, float]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+def _seconds_by_name(runs: Iterable[Callable[[], Any]]) -> dict[str, tuple[float, str]]:
+    """Each with its device. The host's clock would show only how long a GPU's launch takes."""
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_initialized()]
+    with torch.profiler.profile(activities=activities) as profiler:
         for run in runs:
             for _ in range(_RUNS):
                 run()
-    seconds = defaultdict(list)
+    seconds, on_gpu = defaultdict(list), set()
     for event in profiler.events():
-        seconds[event.name].append(event.time_range.elapsed_us() * 1e-6)
-    return {name: statistics.median(times) for name, times in seconds.items()}
+        seconds[event.name].append((event.device_time_total or event.cpu_time_total) * 1e-6)
+        if event.device_time_total:
+            on_gpu.add(event.name)
+    return {
+        name: (statistics.median(times), "cuda" if name in on_gpu else HOST)
+        for name, times in seconds.items()
+    }
 
 
-def _beside_floors(seconds: Mapping[str, float], kernels: Sequence[KernelSummary]) -> Profile:
-    timed = [kernel for kernel in kernels if kernel.name in seconds]
-    flop_rate, byte_rate = _best_rates() if timed else (1, 1)
-    return Profile(
-        [KernelTime(k, seconds[k.name], k.flops / flop_rate, k.bytes / byte_rate) for k in timed]
-    )
+def _beside_floors(
+    timings: Mapping[str, tuple[float, str]], kernels: Sequence[KernelSummary]
+) -> Profile:
+    rates = functools.cache(_best_rates)
+
+    def timed(kernel: KernelSummary) -> KernelTime:
+        seconds, device = timings[kernel.name]
+        flop_rate, byte_rate = rates(device)
+        return KernelTime(kernel, seconds, kernel.flops / flop_rate, kernel.bytes / byte_rate)
+
+    return Profile([timed(kernel) for kernel in kernels if kernel.name in timings])
