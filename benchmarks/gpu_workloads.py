@@ -30,6 +30,7 @@ def gpt2_xl() -> Workload:
 
 
 def llama_xl() -> Workload:
+    """With SGD: Adam would turn bfloat16's rounding into updates that no check could compare."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -37,7 +38,7 @@ def llama_xl() -> Workload:
         num_attention_heads=12, num_key_value_heads=4, use_cache=False,
     )  # fmt: skip
     net = LlamaForCausalLM(config)
-    return Workload(WithLoss(net, in_bfloat16(next_token)), tokens(32000, 4, 2048))
+    return Workload(WithLoss(net, in_bfloat16(next_token)), tokens(32000, 4, 2048), "sgd")
 
 
 def resnet_xl() -> Workload:

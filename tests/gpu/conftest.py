@@ -6,6 +6,15 @@ import pytest
 import torch
 from simulated import simulating
 
+from torchweft.capture.backend import backend
+
+
+@pytest.fixture(scope="session", autouse=True)
+def backend_by_name():
+    """`make test-gpu` runs from a checkout, which has no entry point."""
+    if "weft" not in torch.compiler.list_backends():
+        torch._dynamo.register_backend(backend, "weft")
+
 
 @pytest.fixture(autouse=True)
 def quicker_interpreter(monkeypatch):

@@ -19,6 +19,11 @@ DO_NOT_APPLY = (
     "test_a_warm_step_leaves_pytorch_no_arithmetic",  # A GPU's products are library calls.
     "test_backend_is_found_by_name_without_an_import",  # Its process has no default device.
 )
+if torch.cuda.is_available():  # These take eager's error as the truth.
+    DO_NOT_APPLY += (
+        "test_embedding_rejects_negative_id",  # On a GPU, eager ruins the CUDA context.
+        "test_integer_division_by_zero_raises",  # On a GPU, eager raises nothing.
+    )
 
 for module in ("test_backend", "test_semantics", "test_reported", "test_step"):
     for name, test in vars(importlib.import_module(module)).items():
@@ -42,6 +47,7 @@ def test_these_suites_do_run_triton():
 
 
 def test_a_slice_of_opinfo_does_the_same_as_eager(device, tmp_path):
+    pytest.importorskip("expecttest", reason="PyTorch's OpInfo imports it")
     record = tmp_path / "outcomes.json"
     options = ["--slice", "30", "--seed", "1", "--jobs", "1", "--device", device, "--json", record]
     subprocess.run([sys.executable, TOOLS / "conformance.py", *options])

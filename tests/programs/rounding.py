@@ -73,5 +73,6 @@ class Jitter(TorchDispatchMode):
     def _nudge(self, tensor):
         if not tensor.is_floating_point():
             return tensor
-        signs = torch.empty_like(tensor).bernoulli_(generator=self.generator) * 2 - 1
+        coins = torch.empty_like(tensor, device="cpu").bernoulli_(generator=self.generator)
+        signs = coins.to(tensor.device) * 2 - 1
         return tensor * (1 + signs * torch.finfo(tensor.dtype).eps)

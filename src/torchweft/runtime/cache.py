@@ -17,8 +17,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
-
 from torchweft.core.errors import ToolchainError
 
 DEFAULT_LIMIT_MEGABYTES = 512
@@ -113,7 +111,11 @@ class Cache:
 def open_cache() -> Iterator[Cache]:
     """The user's cache. A file error within the block becomes a ToolchainError."""
     chosen = os.environ.get("TORCHWEFT_CACHE_DIR")
-    root = Path(chosen or platformdirs.user_cache_dir("torchweft")).expanduser().absolute()
+    if not chosen:
+        import platformdirs  # Only here, so that a bare checkout runs wherever PyTorch does.
+
+        chosen = platformdirs.user_cache_dir("torchweft")
+    root = Path(chosen).expanduser().absolute()
     # The root may be a folder that others use too, so only our part of it must be private.
     folder = root / "kernels"
     try:
