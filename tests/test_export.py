@@ -203,6 +203,27 @@ def test_the_state_is_live_whether_tied_frozen_or_replaced():
         compiled(x)
 
 
+def test_a_layer_that_is_used_twice_is_exported_once():
+    shared = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    joint, _ = check(nn.Sequential(shared, nn.Tanh(), shared), x_of(6))
+    assert {x.name[:2] for x in joint.inputs if isinstance(x, d.Parameter | d.Buffer)} == {"0."}
+    assert type(shared[0].weight) is nn.Parameter
+
+
+def test_a_method_is_exported_with_the_state_of_its_module():
+    net = two_layers()
+    eager = copy.deepcopy(net)
+    compiled = compile_joint(export_joint(net.forward, (x_of(),), None, [{0: Dim("rows")}]))
+    args = (x_of(1),)
+    assert_same(trained(net, compiled, args), trained(eager, eager, args))
+
+
+def test_a_refusal_inside_pytorchs_own_layers_names_the_layer_and_the_users_line():
+    net = nn.Sequential(nn.Tanh(), nn.Sequential(nn.BatchNorm1d(4, momentum=None)))
+    with pytest.raises(CaptureError, match=r"test_export.py:\d+: .* the layer `1.0`"):
+        export_joint(net, (x_of(),))
+
+
 def test_mutations_are_applied_and_the_backward_sees_the_old_values():
     def forward(m, x, scaled, counts):
         with torch.no_grad():
@@ -422,6 +443,7 @@ OUTSIDE = torch.ones(4, requires_grad=True)
         (lambda m, x: setattr(m, "last", x), "changes `last`"),
         (lambda m, x: m.seen.append(x), "changes `seen`"),
         (lambda m, x: setattr(m, "total", x), "assigns to `total`"),
+        (lambda m, x: setattr(m.total, "data", x[0]), r"\(`total`\). .*`copy_`"),
         (lambda m, x: x * OUTSIDE, "needs a gradient is no parameter"),
         (lambda m, x: m.loose.add_(m.a(x)[0]), "written to is no parameter"),
         (lambda m, x: torch.manual_seed(0), "seeds PyTorch's generator"),
@@ -562,6 +584,14 @@ def test_pytorchs_own_export_compiles(keeps_writes):
     exported = by_pytorch(net, args, kwargs, keep_inference_input_mutations=keeps_writes)
     call = with_state(net, compile_joint(exported))
     assert_same(trained(net, call, args, kwargs), trained(eager, eager, args, kwargs))
+
+
+def test_pytorchs_own_export_compiles_while_its_stack_is_open():
+    net, args = two_layers(), (x_of(),)
+    eager = copy.deepcopy(net)
+    with contextlib.ExitStack() as stack:
+        compiled = compile_joint(aot_export_joint_with_descriptors(stack, net, args))
+    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args))
 
 
 def test_pytorchs_own_export_with_a_subclass_and_with_an_unknown_descriptor():

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from torchweft.capture import subclasses
-from torchweft.capture.export.interface import Form, Interface, flatten_call
+from torchweft.capture.export.interface import Form, Interface, flatten_call, name_of
 from torchweft.capture.export.private import shares_storage
 from torchweft.capture.subclasses import Structure
 from torchweft.core import private
@@ -23,10 +23,6 @@ from torchweft.core.symbolic import Values, all_of, evaluator
 _AGAIN = "Export the module again"
 _DECLARED, _ASSUMED = "dynamic_shapes declared", "the graph is right only where"
 _PLAIN = (Tensor, torch.nn.Parameter)
-
-
-def name_of(descriptor: Any) -> str:
-    return getattr(descriptor, "path", None) or descriptor.name
 
 
 class Calls:

@@ -13,8 +13,9 @@ from torch.utils._pytree import tree_unflatten
 
 from torchweft.capture.backend import Backend
 from torchweft.capture.compiled import CompiledFunction, InputsOverlap
-from torchweft.capture.export.calls import Calls, name_of
+from torchweft.capture.export.calls import Calls
 from torchweft.capture.export.foreign import from_pytorch
+from torchweft.capture.export.interface import name_of
 from torchweft.capture.export.joint import Joint
 from torchweft.capture.export.plan import Plan
 from torchweft.capture.export.private import JointWithDescriptors, is_in_forward_mode
@@ -65,6 +66,7 @@ class _Variant:
         self._symbols = {name: frozen(symbol) for name, symbol in symbols.items()}
         self._guard_count, self._guards = -1, all_of([])
         with (
+            private.unset_fake_temporarily(),  # PyTorch's export leaves one on in its `ExitStack`.
             torch.inference_mode(False),
             torch.set_grad_enabled(any(trained)),
             private.disable_autocast(),
@@ -113,6 +115,9 @@ class CompiledJoint:
         # Compiled now, so that a broken edit is refused now.
         trained = tuple(form.requires_grad for form in inputs.values())
         self._variant(trained, plan.interface.hints)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a compiled joint graph is not copied or pickled. Export the module again")
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,8 +7,9 @@ import enum
 import functools
 import pickle
 import sys
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from torchweft.capture.export.interface import (
     flatten_result,
     guards_on,
     hints_of,
+    name_of,
     parts_of,
 )
 from torchweft.capture.export.joint import Joint
@@ -35,6 +37,7 @@ from torchweft.capture.export.recorder import ExportRecorder
 from torchweft.capture.export.shapes import Shapes, dims_by_leaf
 from torchweft.capture.joint import Before, trace_backward
 from torchweft.capture.step import blame
+from torchweft.capture.step.origins import Author, author_of_file, user_line
 from torchweft.capture.subclasses import Structure
 from torchweft.capture.tracing import Tracer
 from torchweft.core import private
@@ -74,30 +77,65 @@ def export_joint(
         raise TypeError(f"expected a module, not a {type(module).__name__}")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
-    if not isinstance(module, torch.nn.Module):
-        function, module = module, torch.nn.Module()
-        module.forward = function
     if hasattr(dynamic_shapes, "dynamic_shapes"):  # A `ShapesCollection` or `AdditionalInputs`.
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, tuple(args), kwargs)
-    is_grad_enabled = torch.is_grad_enabled()
     try:
-        with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
+        with _exporting(torch.is_grad_enabled()):
             return _Export(module, args, kwargs or {}, dynamic_shapes).joint()
     except Untraceable as cause:
-        code = getattr(module.forward, "__code__", None)
-        line = blame.line_of_error(cause, [code]) if code else type(module).__name__
-        raise CaptureError(f"{line}: Weft cannot export this, because {cause}.") from cause
+        raise CaptureError(
+            f"{_line_of(cause, module)}: Weft cannot export {_layer_of(cause, module)}, "
+            f"because {cause}."
+        ) from cause
+
+
+@contextlib.contextmanager
+def _exporting(is_grad_enabled: bool) -> Iterator[None]:
+    with (
+        private.unset_fake_temporarily(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(is_grad_enabled),
+    ):
+        yield
+
+
+def _owner_of(function: Callable[..., Any]) -> torch.nn.Module:
+    """The module whose state it uses: itself, the one whose method it is, or an empty one."""
+    owner = getattr(function, "__self__", function)
+    return owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+
+
+def _forward_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function.forward if isinstance(function, torch.nn.Module) else function
+
+
+def _line_of(cause: Untraceable, function: Callable[..., Any]) -> str:
+    code = getattr(_forward_of(function), "__code__", None)
+    codes = [code] if code and author_of_file(code.co_filename) is Author.USER else []
+    return blame.line_of_error(cause, codes, otherwise=user_line(sys._getframe()))
+
+
+def _layer_of(cause: Untraceable, function: Callable[..., Any]) -> str:
+    paths = {id(layer): path for path, layer in _owner_of(function).named_modules()}
+    errors = filter(None, (cause, cause.__cause__))
+    frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
+    inside = (paths.get(id(frame.f_locals.get("self"))) for frame in reversed(frames))
+    return next((f"the layer `{path}`" for path in inside if path), "this")
 
 
 def _state_of(module: torch.nn.Module) -> dict[Descriptor, tuple[Tensor, list[str]]]:
-    """Each parameter and buffer once, with all its names."""
-    names = defaultdict(list)
+    """Each parameter and buffer once, with a name for each attribute that holds it.
+
+    A layer that is used twice has two paths, but its attributes are the same ones.
+    """
+    names, layers = defaultdict(list), dict(module.named_modules())
     state: dict[Descriptor, tuple[Tensor, list[str]]] = {}
     for kind, named in ((Parameter, module.named_parameters), (Buffer, module.named_buffers)):
         for name, tensor in named(remove_duplicate=False):
-            names[id(tensor)].append(name)
-            if len(names[id(tensor)]) == 1:
-                state[kind(name)] = tensor, names[id(tensor)]
+            if name.rpartition(".")[0] in layers:
+                names[id(tensor)].append(name)
+                if len(names[id(tensor)]) == 1:
+                    state[kind(name)] = tensor, names[id(tensor)]
     return state
 
 
@@ -108,15 +146,15 @@ def _foreign_generators() -> dict[str, bytes]:
 
 
 def _holds_anyway(
-    module: torch.nn.Module,
+    function: Callable[..., Any],
     outline: Outline,
     is_grad_enabled: bool,
     args: Any,
     kwargs: Any,
     sizes: Values,
 ) -> bool:
-    with torch.inference_mode(False), torch.set_grad_enabled(is_grad_enabled):
-        again = _Export(module, args, kwargs, None)
+    with _exporting(is_grad_enabled):
+        again = _Export(function, args, kwargs, None)
         with contextlib.suppress(Untraceable):
             again.joint()
             return again.outline.at({}) == outline.at(sizes)
@@ -125,20 +163,19 @@ def _holds_anyway(
 
 class _Export:
     def __init__(
-        self, module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any
+        self, function: Callable[..., Any], args: Any, kwargs: Any, dynamic_shapes: Any
     ) -> None:
-        self._module, self._env = module, private.ShapeEnv()
-        self._fake_mode, self._shapes = (
-            private.FakeTensorMode(shape_env=self._env),
-            Shapes(self._env),
-        )
+        self._function, self._module = function, _owner_of(function)
+        self._env = private.ShapeEnv()
+        self._fake_mode = private.FakeTensorMode(shape_env=self._env)
+        self._shapes = Shapes(self._env)
         self._tracer = Tracer(self._fake_mode, Options(), ExportRecorder)
         self._recorder: Any = self._tracer.recorder
-        state = _state_of(module)
+        state = _state_of(self._module)
         self._names = {descriptor: names for descriptor, (_, names) in state.items()}
         self._arguments, self._call_structure = flatten_call(args, kwargs)
         self._inputs = {x: self._stand_in(x, tensor, None) for x, (tensor, _) in state.items()}
-        dims = dims_by_leaf(module, self._call_structure, dynamic_shapes)
+        dims = dims_by_leaf(_forward_of(function), self._call_structure, dynamic_shapes)
         for (descriptor, leaf), dynamic in zip(self._arguments.items(), dims, strict=True):
             if isinstance(leaf, Tensor):
                 self._inputs[descriptor] = self._stand_in(descriptor, leaf, dynamic)
@@ -223,7 +260,7 @@ class _Export:
             self._tracer.recording(),
             self.outline,
         ):
-            result = self._module(*args, **kwargs)
+            result = self._function(*args, **kwargs)
         self.outline.note_result(result)
         after, structure = flatten_call(args, kwargs)
         if structure != self._call_structure or any(
@@ -237,7 +274,12 @@ class _Export:
 
     def _mutations(self) -> dict[Descriptor, Tensor]:
         for descriptor, old in self._before.items():
-            old.check(self._inputs[descriptor], self._tracer)
+            try:
+                old.check(self._inputs[descriptor], self._tracer)
+            except Untraceable as cause:
+                raise Untraceable(
+                    f"{cause} (`{name_of(descriptor)}`). Change only its values, as `copy_` does"
+                ) from None
         written = {x: self._inputs[x] for x, old in self._before.items() if old.is_written}
         self._unversioned = frozenset(
             x for x, fake in written.items() if fake._version == self._before[x].version
@@ -302,7 +344,7 @@ class _Export:
             guards=guards_on(self._env, hints),
             limits=self._shapes.limits(),
             holds_anyway=functools.partial(
-                _holds_anyway, self._module, self.outline, is_grad_enabled
+                _holds_anyway, self._function, self.outline, is_grad_enabled
             )
             if hints
             else None,

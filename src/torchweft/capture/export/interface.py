@@ -27,6 +27,10 @@ def parts_of(descriptor: Descriptor, structure: Structure) -> list[Descriptor]:
     return [x for name, inner in structure.inner for x in parts_of(Part(descriptor, name), inner)]
 
 
+def name_of(descriptor: Any) -> str:
+    return getattr(descriptor, "path", None) or descriptor.name
+
+
 def whole(descriptor: Descriptor) -> Descriptor:
     return whole(descriptor.of) if isinstance(descriptor, Part) else descriptor
 

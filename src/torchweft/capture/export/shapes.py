@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import DimDynamic
@@ -24,10 +23,10 @@ def new_size(shape_env: Any, example: int) -> Any:
     return shape_env.create_symintnode(symbol, hint=example, source=source)
 
 
-def dims_by_leaf(module: torch.nn.Module, structure: TreeSpec, spec: Any) -> list[Any]:
+def dims_by_leaf(forward: Callable[..., Any], structure: TreeSpec, spec: Any) -> list[Any]:
     """What `dynamic_shapes` says of each leaf of the arguments."""
     args, kwargs = tree_unflatten(range(structure.num_leaves), structure)
-    given = inspect.signature(module.forward).bind(*args, **kwargs).arguments if spec else {}
+    given = inspect.signature(forward).bind(*args, **kwargs).arguments if spec else {}
     if isinstance(spec, Mapping):  # A keyword that `**kwargs` collects goes by its own name too.
         found = dict(_matched(kwargs | given, spec, "dynamic_shapes"))
     else:

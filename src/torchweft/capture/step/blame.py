@@ -10,7 +10,9 @@ from types import CodeType
 from torchweft.capture.step.origins import Author, author_of_file, line_that_names
 
 
-def line_of_error(error: BaseException | None, codes: Sequence[CodeType]) -> str:
+def line_of_error(
+    error: BaseException | None, codes: Sequence[CodeType], otherwise: str = "the step"
+) -> str:
     """`codes` are the user's functions that ran, the step first."""
     line = None
     while error:
@@ -18,7 +20,7 @@ def line_of_error(error: BaseException | None, codes: Sequence[CodeType]) -> str
         own = [frame for frame in frames if author_of_file(frame.filename) is Author.USER]
         line = f"{own[-1].filename}:{own[-1].lineno}" if own else line
         error = error.__cause__
-    return line or (f"{codes[0].co_filename}:{codes[0].co_firstlineno}" if codes else "the step")
+    return line or (f"{codes[0].co_filename}:{codes[0].co_firstlineno}" if codes else otherwise)
 
 
 def line_of_path(path: str, codes: Sequence[CodeType]) -> str:
