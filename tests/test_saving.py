@@ -260,9 +260,23 @@ def test_a_schedule_a_counter_and_carried_tensors_go_on(tmp_path):
     job.schedule = optim.lr_scheduler.CosineAnnealingLR(job.optimizer, 50)
     for _ in range(3):
         job.step(*batch())
-    with pytest.warns(UserWarning, match="branches on `.*(last_epoch|_step_count)`"):
+    with pytest.warns(UserWarning, match="branches on `.*last_epoch`"):
         loaded = goes_on_alike(job, tmp_path, calls=9)
     assert loaded.param_groups[0]["lr"] == job.optimizer.param_groups[0]["lr"] < 0.0095
+
+
+@pytest.mark.filterwarnings("error:The step branches")
+def test_a_branch_that_no_later_call_takes_is_not_warned_of(tmp_path):
+    def body(job, x):
+        loss = plain(job, x)
+        job.schedule.step()
+        return loss
+
+    job = make(body)
+    job.schedule = optim.lr_scheduler.ExponentialLR(job.optimizer, 0.9)
+    for _ in range(3):
+        job.step(*batch())
+    goes_on_alike(job, tmp_path)
 
 
 def test_arithmetic_in_c_is_pythons(tmp_path):
@@ -412,6 +426,13 @@ def test_damage_to_any_file_is_named(classifier):
     manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(weft.SavedStepError, match="format 2, which is newer"):
         weft.load_step(folder)
+    manifest.write_text('{"kind": "torchweft step", "files": 3}')
+    with pytest.raises(weft.SavedStepError, match="was altered"):
+        weft.load_step(folder)
+    with pytest.raises(weft.SavedStepError, match="lists no files"):
+        earlier.save(folder)
+    with pytest.raises(weft.SavedStepError, match="it is a file"):
+        weft.load_step(manifest)
     assert_same(earlier(*args), classifier.step(*args))
 
 

@@ -37,9 +37,9 @@ def read(folder: Path) -> Contents:
     """The tensors of the state may be mapped from their file."""
     try:
         manifest = _read_manifest(folder)
-        if not isinstance(manifest.get("format"), int) or manifest["format"] > FORMAT:
+        if isinstance(manifest.get("format"), int) and manifest["format"] > FORMAT:
             raise SavedStepError(
-                f"The step in {folder} has format {manifest.get('format')}, which is newer than "
+                f"The step in {folder} has format {manifest['format']}, which is newer than "
                 f"this release of Weft reads ({FORMAT}). Upgrade torchweft."
             )
         if manifest.pop("checksum", None) != _checksum(manifest):
@@ -49,7 +49,7 @@ def read(folder: Path) -> Contents:
             _verify(folder, name, expected)
         files = {name: (folder / name).read_bytes() for name in listed if name != STATE}
         return Contents(manifest, files, safetensors.torch.load_file(folder / STATE))
-    except OSError as error:
+    except (OSError, safetensors.SafetensorError) as error:
         raise SavedStepError(f"Cannot read the step in {folder}: {error}") from error
 
 
@@ -57,6 +57,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     if not path.is_file():
         lack = f"{MANIFEST} is missing" if folder.is_dir() else "there is no such folder"
+        lack = "it is a file, and a step is a folder" if folder.is_file() else lack
         raise SavedStepError(f"{folder} is not a saved step: {lack}.")
     try:
         manifest = json.loads(path.read_bytes())
@@ -111,7 +112,9 @@ def _files_to_replace(target: Path) -> set[Path]:
     if not target.exists() or not any(target.iterdir()):
         return set()
     try:
-        listed = _read_manifest(target).get("files", ())
+        listed = _read_manifest(target).get("files")
+        if not isinstance(listed, dict):
+            raise SavedStepError(f"{target / MANIFEST} lists no files.")
     except SavedStepError as error:
         raise OSError(f"it is not empty, and {error} Choose another folder.") from error
     return {target / name for name in (MANIFEST, _ARCHIVE, *listed)}

@@ -62,6 +62,8 @@ class _Saver:
         """The entry of each varying number, by the identity of its place."""
         self._sources: dict[str, tuple[int, str]] = {}
         """The entry and the path that a symbol comes from."""
+        self._rising: list[sympy.Symbol] = []
+        """The counters that each call adds to."""
 
     def keep_tensors(self, owners: Sequence[Any], state: Sequence[Tensor]) -> dict[str, int]:
         """Gives the entry of each weight."""
@@ -241,6 +243,13 @@ class _Saver:
                 if number.kind is float and self.assembly.read(entry).kind is int:
                     raise _unsteady(path)
                 counted[entry] = number
+                self._rising += [
+                    symbol
+                    for symbol in getattr(new, "free_symbols", ())
+                    if self._sources.get(symbol.name, [None])[0] == entry
+                    and symbol.is_integer
+                    and (new - symbol).is_positive
+                ]
             elif not is_same(old, new):
                 raise _unsteady(path)
         return carried, counted
@@ -278,7 +287,7 @@ class _Saver:
         return value
 
     def _warn_of_branches(self, counted: Mapping[int, Any]) -> None:
-        facts = (fact for fact, _ in self._outline.scalars.conditions())
+        facts = (fact for fact, _ in self._outline.scalars.conditions() if not self._lasts(fact))
         tested = {symbol.name for fact in facts for symbol in getattr(fact, "free_symbols", ())}
         for name, (entry, path) in self._sources.items():
             if name in tested and entry in counted and counted[entry].kind is int:
@@ -287,6 +296,14 @@ class _Saver:
                     "branch of the next call, and raises when it comes to another",
                     stacklevel=6,
                 )
+
+    def _lasts(self, fact: Any) -> bool:
+        """Whether it holds however far the counters rise, as a schedule's `count != 1` does."""
+        later = {
+            counter: self._values[counter.name] + sympy.Dummy(integer=True, nonnegative=True)
+            for counter in self._rising
+        }
+        return sympy.sympify(fact).xreplace(later) is sympy.true
 
     def _hold_sizes_still(self, changed: set[int]) -> None:
         assembly = self.assembly
