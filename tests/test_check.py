@@ -140,6 +140,12 @@ def test_a_compiled_function_that_trains_by_itself():
     assert torch.equal(model.weight, before) and model.weight.grad is None
 
 
+def test_a_sparse_gradient_is_compared_too():
+    model = nn.Sequential(nn.Embedding(5, 4, sparse=True), nn.Tanh())
+    assert_passes(weft.check(weft.compile(model), torch.tensor([1, 3, 1])))
+    assert model[0].weight.grad is None
+
+
 def test_a_gradient_that_is_all_rounding_is_no_alarm():
     """The bias cancels in the softmax, so Adam scales up noise whose sign is anyone's."""
     weight, bias = nn.Parameter(torch.randn(33, 50)), nn.Parameter(torch.zeros(()))

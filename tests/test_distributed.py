@@ -210,6 +210,23 @@ def test_equal_buckets_are_each_reduced_once(ranks):
     assert_close(ranks(train_twins), [alone(Twins())] * 2)
 
 
+def checked_by_one_rank():
+    net = Net(norm=nn.BatchNorm1d)
+    step = weft.compile_step(*stepper(DDP(net, **TINY_BUCKETS)))
+    for n, batch in enumerate(batches()):
+        if (n, dist.get_rank()) in ((0, 0), (3, 1)):
+            verdict = weft.check(step, share(batch))
+            assert verdict and "as close to float64" in str(verdict), verdict
+        step(share(batch))
+    compiled_whole(step)
+    eager = Net(norm=nn.BatchNorm1d)
+    assert_close(net.state_dict(), alone_on_shares(DDP(eager), eager))
+
+
+def test_one_rank_can_check_a_step_alone(ranks):
+    ranks(checked_by_one_rank)
+
+
 def out_of_step():
     """Rank 1 starts afresh and then recompiles. Both also use the module outside the step."""
     net = Net()

@@ -49,7 +49,7 @@ class Report:
         """Writes one self-contained page. Without a profile, kernels are timed on made-up data."""
         times = profile or measure_on_made_up_data(self._overview.graphs.values())
         text = page.render(self._overview, times, is_made_up=profile is None)
-        Path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
+        Path(path).expanduser().write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __str__(self) -> str:
         return screen.render(self._overview)

@@ -13,6 +13,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -62,6 +63,35 @@ def data_parallel(owners: Sequence[Any], perform: Perform) -> Iterator[None]:
         yield
 
 
+class _Network:
+    """All that a replica says to the other ranks."""
+
+    @staticmethod
+    def start_sum(flat: Tensor, group: Any) -> Callable[[], Tensor]:
+        """Gives a function that waits for the sum."""
+        work: Any = dist.all_reduce(flat, group=group, async_op=True)
+
+        def wait() -> Tensor:
+            work.wait()
+            return flat
+
+        return wait
+
+    @staticmethod
+    def broadcast(flat: Tensor, group: Any) -> Tensor:
+        dist.broadcast(flat := flat.clone(), group=group, group_src=0)
+        return flat
+
+
+def as_if_all_ranks_were_this_one() -> contextlib.AbstractContextManager[Any]:
+    """Replicas send nothing meanwhile, so a rank may repeat a step as often as it likes."""
+    return mock.patch.multiple(
+        _Network,
+        start_sum=lambda flat, group: lambda: flat * group.size(),
+        broadcast=lambda flat, group: flat.clone(),
+    )
+
+
 class _Bucket:
     """Gradients that travel together, followed by marks of which of them this rank has."""
 
@@ -93,11 +123,11 @@ class _Bucket:
                 parameter.grad.copy_(mean.view(parameter.shape))
 
     def start_all_reduce(self, flat: Tensor) -> None:
-        self._in_flight = flat, dist.all_reduce(flat, group=self._group, async_op=True)
+        self._in_flight = _Network.start_sum(flat, self._group)
 
     def wait_for_all_reduce(self) -> Tensor:
-        (total, work), self._in_flight = self._in_flight, None
-        work.wait()
+        wait, self._in_flight = self._in_flight, None
+        total = wait()
         private_ddp.reset_reducer(self._ddp)  # Every rank alike, not only one that has traced.
         if _may_skip_parameters(self._ddp):
             disputed = total[sum(self._sizes) :].view(-1, 2).all(1).tolist()
@@ -166,8 +196,7 @@ class _Replica:
                 alike[buffer.dtype, buffer.device].append(buffer)
 
         def broadcast(flat: Tensor) -> Tensor:
-            dist.broadcast(flat := flat.clone(), group=ddp.process_group, group_src=0)
-            return flat
+            return _Network.broadcast(flat, ddp.process_group)
 
         for buffers in alike.values():
             own = torch.cat([buffer.flatten() for buffer in buffers])

@@ -11,6 +11,7 @@ import torch
 from torchweft.capture.step import trees
 from torchweft.capture.step.adapted import adapted
 from torchweft.capture.step.compiled import CompiledStep
+from torchweft.capture.step.distributed import as_if_all_ranks_were_this_one
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.report.check.calls import BackwardFails, Call, Results
 from torchweft.report.check.draws import Replay
@@ -28,7 +29,8 @@ _PHASES = get_args(Phase)
 def check(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
     try:
         if isinstance(compiled, CompiledStep):
-            return _check_step(compiled, args, kwargs)
+            with as_if_all_ranks_were_this_one():
+                return _check_step(compiled, args, kwargs)
         model = getattr(compiled, "_orig_mod", compiled)
         call = Call(args, kwargs, differentiates=True)
         return _Check(compiled, compiled, call, [(model, type(model).__name__)]).verdict()

@@ -32,7 +32,7 @@ from torchweft.schedule.summary import fused_nodes
 
 def has_nan(value: Any) -> bool:
     floats = (x for x in tensors_in(value) if x.is_floating_point() or x.is_complex())
-    return any(bool((x != x).to_dense().any()) for x in floats)
+    return any(bool(x.to_dense().isnan().any()) for x in floats)
 
 
 class Inspection:
