@@ -66,6 +66,30 @@ def test_spelled_out():
     assert not check(cases).fallbacks
 
 
+def filled(q, k, v, mask, fill=-math.inf):
+    return (q @ k.mT / 3).masked_fill(mask, fill).softmax(-1) @ v
+
+
+def test_a_mask_that_replaces_scores():
+    ragged = torch.rand(2, 1, 13, 19) > 0.5
+    ragged[0, 0, 4] = True
+    cases = [
+        (filled, *qkv(rows=67, keys=67), torch.ones(67, 67).tril() == 0),
+        (filled, *qkv(), ragged),
+        *((partial(filled, fill=fill), *qkv(), ragged) for fill in (-1e9, -2)),
+        (partial(filled, fill=-5.0), *qkv(), torch.arange(13)[:, None] > 6),
+        (partial(filled, fill=0.0), *qkv(), ragged),
+        (filled, *qkv(trained="k"), torch.arange(19) > 15),
+    ]
+    assert not check(cases).fallbacks
+    compiled = torchweft.compile(filled)
+    assert torchweft.check(compiled, *cases[0][1:]).ok
+    operators = {
+        name for kernel in torchweft.explain(compiled).kernels for name in kernel.operators
+    }
+    assert {"attention", "attention_backward"} <= operators and "aten.bmm.default" not in operators
+
+
 def test_near_misses():
     def twice(q, k, v):
         p = (q @ k.mT).softmax(-1)

@@ -42,6 +42,7 @@ class Attention(ctypes.Structure):
         *((name, ctypes.c_float) for name in ("scale", "drop")),
         *((name, ctypes.c_int) for name in ("is_causal", "is_safe")),
         *((name, ctypes.c_int64) for name in ("key", "counter")),
+        ("bias_replaces", ctypes.c_int),
     )
 
 

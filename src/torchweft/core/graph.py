@@ -108,6 +108,8 @@ class Attending:
     drop: float = 0.0
     stream: int = 0
     is_causal: bool = False
+    bias_replaces: bool = False
+    """Whether a bias other than zero takes the place of its score, as in `masked_fill`."""
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attending) -> Any:

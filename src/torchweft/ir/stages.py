@@ -108,6 +108,7 @@ class AttentionSettings:
     drop: float
     is_causal: bool
     is_safe: bool
+    bias_replaces: bool
 
 
 ATTENTION_AXES = {

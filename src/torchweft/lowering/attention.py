@@ -62,7 +62,7 @@ def _attend(
         # With the heads of one position side by side, the next product reads them as one row.
         strides = ix.dense_strides(shape, None if role == "statistics" else (0, 2, 1, 3))
         results[role] = Given(b.name(), b.origin, shape, DType.F32, strides), coordinates
-    settings = AttentionSettings(how.scale, how.drop, how.is_causal, how.is_safe)
+    settings = AttentionSettings(how.scale, how.drop, how.is_causal, how.is_safe, how.bias_replaces)
     b.steps.append(Attend(b.name(), b.origin, extents, None, settings, operands, results))
     return [Value.of(result) for result, _ in results.values()]
 

@@ -29,6 +29,7 @@ _REGROUPINGS = (
     aten.expand.default,
 )
 _DROPOUT, _PRODUCT = aten.native_dropout_backward.default, aten.bmm.default
+_FILL = aten.masked_fill.Scalar
 
 
 class _NotAttention(Exception):
@@ -126,7 +127,12 @@ class _Match:
         _expect(kind.device.type == HOST and not uses_triton(kind.device))
         _expect(kind.dtype is torch.float32 and len(kind.shape) > 2)
         _expect(softmax.args[1] in (-1, len(kind.shape) - 1) and 0 not in kind.shape)
-        if biased := _made_by(scores, aten.add.Tensor):
+        self.filled: Any = _made_by(scores, _FILL)
+        if self.filled:
+            scores, _, fill = self.filled.args
+            _expect(_shape(self.filled) == _shape(scores) == kind.shape)  # type: ignore[arg-type]
+            _expect(isinstance(fill, int | float) and fill <= -1)
+        elif biased := _made_by(scores, aten.add.Tensor):
             scores, self.bias = biased.args
             _expect(
                 isinstance(self.bias, Node) and not biased.kwargs and _shape(biased) == kind.shape
@@ -136,7 +142,8 @@ class _Match:
         product: Any = _made_by(scores, _PRODUCT)
         self.scores: Any = product
         _expect(self.scores and self.scores.meta["type"].dtype is kind.dtype)
-        self.how = Attending(kind.shape[:-2], scale, softmax.target is aten._safe_softmax.default)
+        is_safe = softmax.target is aten._safe_softmax.default
+        self.how = Attending(kind.shape[:-2], scale, is_safe, bias_replaces=bool(self.filled))
 
         users = _users(softmax)
         backwards = [user for user in users if user.target is aten._softmax_backward_data.default]
@@ -183,6 +190,12 @@ class _Match:
         self.grad_out = product.args[0]
         _expect(not self.grad_v or _source(self.grad_v.args[1]) == _source(self.grad_out))
 
+        if self.filled:
+            masked, *others = _users(backward)
+            _expect(not others and masked.target is _FILL and _shape(masked) == _shape(softmax))
+            _expect(masked.args[1:] == (self.filled.args[1], 0))
+            _expect(_source(masked.args[0]) == _Matrices(backward))
+            backward = masked
         last, users = backward, _users(backward)
         while len(users) == 1 and _source(_unscaled(users[0])[0]) == _Matrices(backward):
             last, users = users[0], _users(users[0])
@@ -197,6 +210,13 @@ class _Match:
     def rewrite(self, graph: Graph, places: dict[Node, int]) -> None:
         (q, keys), v = self.scores.args, self.out.args[1]
         with graph.inserting_before(self.out):
+            if self.filled:
+                _, mask, fill = self.filled.args
+                kind = _dense(self.filled, _shape(mask))
+                zeros = add_node(
+                    graph, aten.full.default, kind.shape, 0.0, like=self.out, type=kind
+                )
+                self.bias = add_node(graph, _FILL, zeros, mask, fill, like=self.out, type=kind)
             operands = q, _transposed(graph, keys, self.out), v, self.bias, self.how
             kinds = self.out.meta["type"], _dense(q, (*_shape(q)[:-1], 2))
             results = _call(graph, aten_graph.attention, operands, kinds, self.out)

@@ -33,11 +33,15 @@ def uniform(seed: int, stream: int, shape: Sequence[int], device: Any) -> Tensor
         return (x >> 8).float() * 2.0**-24
 
 
+def _spread(values: Values, bias: Tensor, scores: Tensor, how: Attending) -> Tensor:
+    return bias.expand(*evaluator(how.heads)(values), *scores.shape[-2:]).reshape(scores.shape)
+
+
 def _scores(values: Values, q: Tensor, k: Tensor, bias: Tensor | None, how: Attending) -> Tensor:
     scores = q @ k.mT * how.scale
     if bias is not None:
-        heads = evaluator(how.heads)(values)
-        scores = (scores.reshape(*heads, *scores.shape[-2:]) + bias).reshape(scores.shape)
+        bias = _spread(values, bias, scores, how)
+        scores = torch.where(bias != 0, bias, scores) if how.bias_replaces else scores + bias
     if how.is_causal:
         scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -math.inf)
     return scores
@@ -64,4 +68,6 @@ def attention_backward(values: Values, grad: Tensor, out: Tensor, *rest: Any) ->
     weights = (_scores(values, q, k, bias, how) - statistics[..., :1]).exp() * statistics[..., 1:]
     mean = (grad * out).sum(-1, keepdim=True)
     grad_scores = weights * (_dropped(values, grad @ v.mT, how) - mean) * how.scale
+    if how.bias_replaces:
+        grad_scores = grad_scores.masked_fill(_spread(values, bias, weights, how) != 0, 0)
     return grad_scores @ k, grad_scores.mT @ q, _dropped(values, weights, how).mT @ grad

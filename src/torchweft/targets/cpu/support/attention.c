@@ -104,22 +104,27 @@ INLINE Span slab_at(const Attention *a, Span span, i64 left, i64 most_keys) {
 
 // ---- Rows of a tile, which are padded to whole vectors ----
 
+INLINE f32v scores_of(const Attention *a, f32v products, f32v bias) {
+    f32v scores = fma_f32(products, splat_f32(a->scale), bias);
+    return a->bias_replaces ? select_f32(ne_f32(bias, splat_f32(0)), bias, scores) : scores;
+}
+
 // Turns query i's products into scores, -inf for unseen keys. Returns each lane's greatest number.
 INLINE f32v score_row(const Attention *a, i64 i, Span span, f32 *row) {
     i64 seen = seen_end(a, i, span.right) - span.left, j = 0;
     i64 computed = computed_end(a, i, span.right) - span.left;
     const f32 *bias = a->bias.data ? at(a->bias, i, span.left) : 0;
     int varies = bias && a->bias.column;
-    f32v scale = splat_f32(a->scale), shared = splat_f32(bias ? *bias : 0);
+    f32v shared = splat_f32(bias ? *bias : 0);
     f32v unseen = splat_f32(-__builtin_inff()), peaks = unseen;
     for (; j + LANES <= seen; j += LANES) {
-        f32v scores = fma_f32(load_f32(row + j), scale, varies ? load_f32(bias + j) : shared);
+        f32v scores = scores_of(a, load_f32(row + j), varies ? load_f32(bias + j) : shared);
         store_f32(row + j, scores);
         peaks = greater_f32(scores, peaks);
     }
     if (j < seen) {
         f32v added = varies ? load_part_f32(bias + j, 0, seen - j) : shared;
-        f32v scores = fma_f32(load_f32(row + j), scale, added);
+        f32v scores = scores_of(a, load_f32(row + j), added);
         scores = select_f32(lanes_between(0, seen - j), scores, unseen);
         store_f32(row + j, scores);
         peaks = greater_f32(scores, peaks);
@@ -227,6 +232,16 @@ void attention_forward(const Attention *given, i64 first, i64 last, Matrix out, 
 
 // ---- Backward ----
 
+INLINE void stop_replaced(const Attention *a, i64 i, Span slab, f32 *grad_row) {
+    for (i64 j = slab.left; j < slab.right; j += LANES) {
+        const f32 *place = at(a->bias, i, j);
+        int count = MIN(slab.right - j, LANES);
+        f32v bias = a->bias.column ? load_part_f32(place, 0, count) : splat_f32(*place);
+        f32 *grads = grad_row + (j - slab.left);
+        store_f32(grads, zero_where(ne_f32(bias, splat_f32(0)), load_f32(grads)));
+    }
+}
+
 // Turns `tile` from products into the probabilities that multiplied v, and `grads` from the
 // gradient of those into that of the products. `means` starts at the slab's top.
 OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix grads,
@@ -247,6 +262,7 @@ OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix 
             store_f32(row + j, kept);
             store_f32(grad_row + j, probabilities * ((grad - mean) * a.scale));
         }
+        if (a.bias_replaces) stop_replaced(&a, i, slab, grad_row);
     }
 }
 

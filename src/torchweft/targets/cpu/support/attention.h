@@ -20,6 +20,7 @@ typedef struct {
     int is_causal;                             // query i sees keys j <= i
     int is_safe;                               // a row of -inf scores gives zeros, not NaN
     int64_t key, counter; // (i, j) is kept iff uniform_f32(key, counter + i*keys + j) >= drop
+    int bias_replaces;    // a bias other than 0 takes the place of its score, and stops its gradient
 } Attention;
 
 // Computes queries [first, last). `out` and `statistics` point at query 0, and out.column is 1.
