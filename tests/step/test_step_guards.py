@@ -338,3 +338,31 @@ def test_a_size_that_lowering_took_to_be_in_bounds_is_guarded():
         assert step(torch.zeros(size), torch.ones(size)).sum() == size
     with pytest.raises(RuntimeError):
         step(torch.zeros(3), torch.ones(5))
+
+
+def test_one_tensor_may_be_several_arguments_and_part_of_the_state():
+    def step(job, x, target):
+        return update(job, (job.net(x)[:, :3] - target + job.prior).square().mean())
+
+    def story(job):
+        x, y = torch.randn(2, 5, 3)
+        return [job.run(*pair) for pair in [(x, x)] * 3 + [(x, y), (job.prior, y), (y, y)]]
+
+    like_eager(step, story, prior=lambda job: torch.randn(5, 3))
+
+
+def test_an_argument_that_is_passed_twice_sees_its_own_writes_and_gradients():
+    def writes(a, b):
+        return a.add_(1) * b
+
+    def differentiates(a, b):
+        (a * b.exp()).sum().backward()
+        return a.grad.clone()
+
+    for step in (writes, differentiates):
+        compiled, found, expected = weft.compile_step(step), [], []
+        for function, results in ((compiled, found), (step, expected)):
+            for _ in range(3):
+                x = torch.ones(3, requires_grad=step is differentiates)
+                results += function(x, x), x
+        torch.testing.assert_close(found, expected)

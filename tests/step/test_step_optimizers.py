@@ -48,3 +48,21 @@ def test_a_scheduler_made_late_sees_that_the_optimizer_has_stepped(recwarn):
 
     like_eager(story=story, most=2)
     assert not [w for w in recwarn if "lr_scheduler" in str(w.message)]
+
+
+def test_a_setting_that_counts_stays_an_integer():
+    class Repeated(optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                for parameter in group["params"]:
+                    for _ in range(group["times"]):
+                        parameter.lerp_(parameter.grad, group["lr"])
+
+    def story(job):
+        first = job.train()
+        job.optimizer.param_groups[0]["times"] = 2
+        return first, job.train()
+
+    settings = {"lr": 0.1, "times": 3}
+    like_eager(story=story, optimizer=lambda net: Repeated(net.parameters(), settings), most=2)

@@ -59,7 +59,8 @@ class _Program:
         self.inputs = Inputs(trace, leaves)  # Only now: lowering may add guards.
         self.example = Example(structure, leaves, trace.state.modules(), trace.argument_symbols)
         self.outline = Outline(trace, graph, sizes, self._run, options)
-        self.overlaps = OverlapCheck(aten_graph.placeholders(graph), set(trace.written))
+        changed = {*trace.written, *trace.differentiated}
+        self.overlaps = OverlapCheck(aten_graph.placeholders(graph), changed)
         self._written, self._draws, self._late_items = trace.written, trace.draws, trace.late_items
         self._parts, self._outputs, self._structure = (
             trace.result_parts,

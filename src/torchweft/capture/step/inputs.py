@@ -42,6 +42,15 @@ def _replaceable(state: State, varying: Varying) -> list[list[Slot]]:
     ]
 
 
+def _guard(tensors: list[Tensor], layouts: list[Any]) -> Any:
+    """Each layout has the shape and then the strides, with None for what may vary."""
+    return private.TensorGuards(
+        *tensors,
+        dynamic_dims_sizes=[layout[: len(layout) // 2] for layout in layouts],
+        dynamic_dims_strides=[layout[len(layout) // 2 :] for layout in layouts],
+    )
+
+
 class Inputs:
     def __init__(self, trace: StepTrace, leaves: Sequence[Any]) -> None:
         self._sort_leaves(trace, leaves)
@@ -87,11 +96,9 @@ class Inputs:
             [None if _is_symbolic(x) else x for x in self._symbols[n]] for n in self._tensor_leaves
         ]
         layouts += [[*tensor.shape, *tensor.stride()] for tensor in tensors[len(arguments) :]]
-        self._tensor_guards = private.TensorGuards(
-            *tensors,
-            dynamic_dims_sizes=[layout[: len(layout) // 2] for layout in layouts],
-            dynamic_dims_strides=[layout[len(layout) // 2 :] for layout in layouts],
-        )
+        # One guard refuses a tensor that it meets twice, and any argument may be such a tensor.
+        spans = [*(slice(n, n + 1) for n in range(len(arguments))), slice(len(arguments), None)]
+        self._tensor_guards = [(at, _guard(tensors[at], layouts[at])) for at in spans]
         places = {id(tensor): n for n, tensor in enumerate(tensors) if n >= len(arguments)}
         self._graph_inputs = [*range(len(arguments)), *(places[id(t)] for t in trace.state_tensors)]
 
@@ -120,7 +127,10 @@ class Inputs:
         if not (self._settings.check() and self._guards.hold()):
             return None
         tensors = self._tensors(leaves)
-        if not self._tensor_guards.check(*tensors) or (self._twins and self._parted()):
+        for at, guard in self._tensor_guards:
+            if not guard.check(*tensors[at]):
+                return None
+        if self._twins and self._parted():
             return None
         inputs = [*map(tensors.__getitem__, self._graph_inputs)]
         addresses = [*map(Tensor.data_ptr, inputs)]
@@ -210,8 +220,12 @@ class Inputs:
             if not isinstance(t, Tensor)
         ]
         if not causes:
-            verdict = self._tensor_guards.check_verbose(*tensors, tensor_check_names=self._paths)
-            causes.append(self._unmet(leaves, tensors) if verdict is True else str(verdict))
+            verdicts = (
+                guard.check_verbose(*tensors[at], tensor_check_names=self._paths[at])
+                for at, guard in self._tensor_guards
+            )
+            failure = next((str(verdict) for verdict in verdicts if verdict is not True), None)
+            causes.append(failure or self._unmet(leaves, tensors))
         return list(dict.fromkeys(causes))
 
     def _unmet(self, leaves: Sequence[Any], tensors: list[Tensor]) -> str:

@@ -44,16 +44,16 @@ class StandIns:
     def substitute(self, slot: Slot, optimizers: list[torch.optim.Optimizer]) -> bool:
         """Whether the slot is to be followed."""
         is_setting = any(slot.holder is group for o in optimizers for group in o.param_groups)
+        is_count = type(slot.value) is int and slot.value > 1  # Such as Muon's `ns_steps`.
+        is_rate = is_setting and not is_count
         is_inside = isinstance(slot.holder, Contents)
         varies = is_inside or slot.identity in self._varying.slots
         numbers = slot.value if type(slot.value) is tuple else [slot.value]
         is_writable = not is_inside or not isinstance(slot.holder.slot.value, tuple)
         if is_setting and slot.key in _OTHER_IMPLEMENTATIONS:
             self.values[slot] = False  # The plain one computes the same, and fuses.
-        elif (is_setting or varies) and is_writable and numbers and all(map(is_number, numbers)):
-            symbols = [
-                self._scalars.symbol(float(n) if is_setting else n, slot.path) for n in numbers
-            ]
+        elif (is_rate or varies) and is_writable and numbers and all(map(is_number, numbers)):
+            symbols = [self._scalars.symbol(float(n) if is_rate else n, slot.path) for n in numbers]
             self.symbols[slot] = [*map(frozen, symbols)]
             self.values[slot] = tuple(symbols) if type(slot.value) is tuple else symbols[0]
         elif varies and is_record(slot.value):
