@@ -99,6 +99,15 @@ def test_integer_arithmetic_wraps_and_rounds_as_eager(dtype):
     like_eager(fn, a.to(dtype)[:, None], b.to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_a_fold_of_narrow_integers_still_wraps(dtype):
+    def fn(x):
+        peak, total, running = x.amax(1), x.sum(1, dtype=dtype), x.cumsum(1, dtype=dtype)
+        return (peak * peak * peak).long(), total.long(), running.long()
+
+    like_eager(fn, torch.randint(100, 127, (3, 400), dtype=dtype))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_floats_round_at_each_cast_and_add_up_in_float32(dtype):
     like_eager(lambda x: (x.to(dtype).float() * 3).to(dtype), torch.randn(99), tolerance=0)

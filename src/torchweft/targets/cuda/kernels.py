@@ -15,7 +15,7 @@ from torchweft.ir.dtypes import DType
 from torchweft.ir.loops import Buffer, Fold, Kernel, Running, Scatter, Store, identity
 from torchweft.schedule.costs import GPU
 from torchweft.targets.cuda.blocks import Layout, Walk
-from torchweft.targets.cuda.values import ValueWriter, literal, operation
+from torchweft.targets.cuda.values import TYPES, ValueWriter, literal, operation
 
 _BARRIER = "tl.debug_barrier()"
 _X, _R = 0, 1
@@ -111,11 +111,12 @@ class _KernelWriter:
         self._store(walk, results, [_X])
 
     def _across(self, op: str, block: str, dtype: DType, width: int) -> str:
-        """Folds each row of the block."""
+        """Folds each row of the block. Triton widens narrow integers for that."""
         if dtype is DType.BOOL:
             op = {"add": "max", "mul": "min"}.get(op, op)
         name = self.values.fresh("v")
-        self.values.lines.append(f"{name} = {block if width == 1 else f'weft.fold_{op}({block})'}")
+        folded = block if width == 1 else f"weft.fold_{op}({block}).to({TYPES[dtype.compute]})"
+        self.values.lines.append(f"{name} = {folded}")
         return name
 
     def _step(self, walk: Walk, totals: dict[Store, str]) -> None:
@@ -142,7 +143,7 @@ class _KernelWriter:
         values, dtype = self.values, store.value.dtype
         block = values.let(f"tl.broadcast_to({value}, {self._shape(*walk.block)})")
         scan = {"add": "tl.cumsum", "mul": "tl.cumprod"}[store.op]
-        running = block if walk.block[_R] == 1 else f"{scan}({block}, 1)"
+        running = block if walk.block[_R] == 1 else f"{scan}({block}, 1).to({block}.dtype)"
         so_far = values.let(operation(store.op, dtype, before, running))
         return self._across(store.op, block, dtype, walk.block[_R]), so_far
 
