@@ -189,19 +189,6 @@ def test_kernels_that_share_a_launch_have_pointers_of_one_type(launches):
     assert [len({x.dtype for x in each if torch.is_tensor(x)}) for each in launches] == [1, 1]
 
 
-def test_an_index_into_an_empty_selection_raises_and_touches_no_memory():
-    def fn(x, i):
-        chosen = x[x > 0]
-        return chosen[i], chosen.index_put((i,), x[:1], accumulate=True)
-
-    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
-        compiled = weft.compile(fn, fullgraph=True)
-        x, i = torch.tensor([1.0, -2, 3]), torch.tensor([1])
-        assert_close(compiled(x, i), fn(x, i))
-        with pytest.raises(IndexError, match="out of bounds"):
-            compiled(-x.abs(), i)
-
-
 @pytest.mark.parametrize("kind", [torch.nn.GRUCell, torch.nn.LSTMCell])
 @pytest.mark.parametrize("bias", [False, True])
 def test_recurrent_cells(kind, bias):

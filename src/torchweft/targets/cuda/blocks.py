@@ -49,9 +49,12 @@ def _extents(nest: Nest) -> tuple[Size, Size]:
 def _folds_columns(nest: Nest) -> bool:
     """Whether neighbours in memory belong to different results."""
     outer = len(nest.extents) - nest.folded
-    return nest.vector < outer and any(
-        loop >= outer for load in nest.loads for loop in ex.loops_of(load)
-    )
+    if not nest.folded or nest.vector >= outer:
+        return False
+    # The CPU's vectors also lie across a scan, and across a fold that reads nothing as it goes.
+    innermost = ix.Axis(len(nest.extents) - 1, nest.extents[-1])
+    moving = (load for load in nest.loads if max(ex.loops_of(load), default=-1) >= outer)
+    return any(ix.coefficient(load.indices[0], innermost) != 1 for load in moving)
 
 
 def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:

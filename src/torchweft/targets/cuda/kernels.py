@@ -159,6 +159,6 @@ class _KernelWriter:
             if store.target.buffer.is_partial:
                 spread += f" + tile * ({values.index(walk.nest.extents[_X])})"
             adds = isinstance(store, Scatter) and store.accumulates
-            values.store(store.target, value, spread, axes, adds)
+            values.store(store.target, value, spread, values.mask(axes), adds)
         for store, value in results:
             values.overwrite(store.target, None if isinstance(store, Scatter) else value)

@@ -209,11 +209,6 @@ class ValueWriter:
         constant, rest = split_offset(place)
         return place.buffer, self._versions[place.buffer], constant, self.index(rest)
 
-    def _has_room(self, place: ex.Load) -> list[str]:
-        """A bad index becomes zero, which an empty tensor does not have either."""
-        extents = (a.extent for a in ix.atoms(place.indices[0]) if isinstance(a, ex.Indirect))
-        return [f"({self._tensor(n)} > 0)" for n in extents if not ix.is_nonnegative(n - 1)]
-
     def _load(self, load: ex.Load) -> str:
         if load.buffer.host_source is not None:
             slot = self.scalars.setdefault(load.buffer, f"h{len(self.scalars)}")
@@ -229,13 +224,12 @@ class ValueWriter:
         address = f"{pointer} + ({self.index(offset)})"
         if not (loops := ex.loops_of(load)):
             address = f"tl.broadcast_to({address}, {self._unit})"
-        if mask := self.mask(loops, *inside, *self._has_room(load)):
+        if mask := self.mask(loops, *inside):
             address += f", {mask}, other={0.0 if load.dtype.is_float else 0}"
         return self.let(_widened(f"tl.load({address})", load.dtype), key=key)
 
-    def store(self, target: ex.Load, value: str, spread: str, loops: list[int], adds: bool) -> None:
+    def store(self, target: ex.Load, value: str, spread: str, mask: str, adds: bool) -> None:
         """`spread` is added to the offset, and gives it the shape of the block."""
-        mask = self.mask(loops, *self._has_room(target))
         pointer, offset = self.arguments.pointer(target)
         address = f"{pointer} + ({self.index(offset)} + {spread})"
         if adds:
