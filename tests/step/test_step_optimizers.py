@@ -66,3 +66,7 @@ def test_a_setting_that_counts_stays_an_integer():
 
     settings = {"lr": 0.1, "times": 3}
     like_eager(story=story, optimizer=lambda net: Repeated(net.parameters(), settings), most=2)
+
+
+def test_adafactor_scales_its_update_by_norms_that_it_reads():
+    like_eager(optimizer=lambda net: optim.Adafactor(net.parameters(), 0.05, weight_decay=0.1))

@@ -87,6 +87,8 @@ class Shadows:
                 found[name] = _Overridden(value, overrides)
             elif id(value) in self._functions and _is_only_called(name, code):
                 found[name] = self._functions[id(value)]
+            elif value is max and not is_users:
+                found[name] = _max
         return found
 
     def _maths(self, function: Callable[..., float], *numbers: Any) -> Any:
@@ -125,6 +127,14 @@ def _number(value: Any) -> Any:
 def _float(value: Any = 0.0) -> Any:
     value = _number(value)
     return torch.sym_float(value) if isinstance(value, SYMBOLIC_TYPES) else float(value)
+
+
+def _max(*values: Any, **kwargs: Any) -> Any:
+    """For Adafactor's `max(eps, norm.item())`. Not for users: it may treat a NaN otherwise."""
+    is_unknown = any(isinstance(x, torch.SymFloat) and not x.node.has_hint() for x in values)
+    if kwargs or not is_unknown or any(isinstance(x, Tensor) for x in values):
+        return max(*values, **kwargs)
+    return functools.reduce(torch.sym_max, values)
 
 
 def _tensor(make: Callable[..., Tensor], data: Any, *args: Any, **kwargs: Any) -> Tensor:
