@@ -75,6 +75,11 @@ def exact_copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def strided_view(base: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
     """`as_strided`, with an offset that counts from the first element of `base`."""
     return base.as_strided(shape, strides, base.storage_offset() + offset)

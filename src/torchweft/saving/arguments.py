@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from numbers import Integral, Real
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from torchweft.core.errors import Unsavable
+from torchweft.core.graph import is_plain
 from torchweft.saving import codec
 from torchweft.saving.codec import Reference
 from torchweft.saving.entries import Entry
@@ -73,8 +73,7 @@ def checked_number(entry: Entry, given: Any) -> float:
 def checked_tensor(entry: Entry, given: Any) -> Tensor:
     if not isinstance(given, Tensor):
         raise TypeError(f"{entry.name} must be a tensor, not a {type(given).__name__}")
-    is_plain = type(given).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if not is_plain or not given.is_cpu or given.layout != torch.strided or given.is_nested:
+    if not (is_plain(given) and given.is_cpu):
         raise TypeError(f"{entry.name} must be a plain, dense tensor on the CPU")
     if given.dtype != entry.dtype:
         raise TypeError(f"{entry.name} must have the type {entry.dtype}, not {given.dtype}")

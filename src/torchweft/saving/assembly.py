@@ -16,6 +16,7 @@ from torch import Tensor
 from torchweft.core import symbolic
 from torchweft.core.descriptors import Descriptor, Input, Output
 from torchweft.core.errors import Unsavable
+from torchweft.core.graph import is_plain
 from torchweft.saving import formulas
 from torchweft.saving.c_text import C_TYPES, c_string, sizes
 from torchweft.saving.codec import Reference
@@ -214,6 +215,5 @@ def _require_plain(tensor: Tensor, name: str) -> None:
             f"`{name}` is on {tensor.device}, and only a step on the CPU can be saved. "
             "Save the `state_dict` of the model and of the optimizer instead"
         )
-    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    if not is_plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_conj():
+    if not is_plain(tensor) or tensor.is_conj():
         raise Unsavable(f"`{name}` is not a plain, dense tensor")

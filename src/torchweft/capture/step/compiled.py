@@ -62,11 +62,8 @@ class _Program:
         changed = {*trace.written, *trace.differentiated}
         self.overlaps = OverlapCheck(aten_graph.placeholders(graph), changed)
         self._written, self._draws, self._late_items = trace.written, trace.draws, trace.late_items
-        self._parts, self._outputs, self._structure = (
-            trace.result_parts,
-            trace.outputs,
-            trace.result_structure,
-        )
+        self._parts, self._outputs = trace.result_parts, trace.outputs
+        self._structure = trace.result_structure
         self._assigned, self._differentiated = trace.assigned, trace.differentiated
         self._rebound = trace.rebound
         self._late = [(name, f, evaluator(exprs)) for name, f, exprs in trace.scalars.late]

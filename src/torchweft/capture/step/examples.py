@@ -41,11 +41,8 @@ class Example:
         owners: Sequence[Any],
         symbols: Sequence[Sequence[Any]] = (),
     ) -> None:
-        self.structure, self._leaves, self._symbols = (
-            structure,
-            [*map(_without_data, leaves)],
-            symbols,
-        )
+        self.structure, self._symbols = structure, symbols
+        self._leaves = [*map(_without_data, leaves)]
         roots = (owner for owner in owners if isinstance(owner, torch.nn.Module))
         self._training = {module: module.training for root in roots for module in root.modules()}
         self._has_grad = torch.is_grad_enabled()

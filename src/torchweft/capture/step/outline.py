@@ -30,11 +30,8 @@ class Outline:
         positions = {node: n for n, node in enumerate(aten_graph.placeholders(trace.graph))}
         self.items = [(name, [positions[x] for x in nodes]) for name, nodes in trace.scalars.items]
         self.draws, self.late_items = trace.draws, trace.late_items
-        self.parts, self.takes, self.numbers = (
-            trace.result_parts,
-            trace.outputs,
-            trace.handed_numbers,
-        )
+        self.parts, self.takes = trace.result_parts, trace.outputs
+        self.numbers = trace.handed_numbers
         self.assigned, self.rebound = trace.assigned, trace.rebound
         self.result_structure = trace.result_structure
 

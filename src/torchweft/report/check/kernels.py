@@ -79,10 +79,8 @@ class Inspection:
             probed = Probed(executable, graph, inputs, values, slab)
             phase_of = (lambda node: "backward") if is_backward else _phases(graph)
             audit = _Audit(graph, probed, self._list(executable, record, phase_of), phase_of)
-            self.divergence, self.nan = (
-                self.divergence or audit.divergence(),
-                self.nan or audit.nan(),
-            )
+            self.divergence = self.divergence or audit.divergence()
+            self.nan = self.nan or audit.nan()
         self.draws.note(graph, probed.values)
         self.programs += 1
         self.values += len(probed.stored)

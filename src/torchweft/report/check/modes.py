@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchweft.capture import schemas
 from torchweft.capture.recorder import tensors_in
 from torchweft.core import private
+from torchweft.core.graph import is_plain
 from torchweft.lowering.calls import with_strides
 
 # Words in the names of operators whose last bits are up to the implementation.
@@ -23,11 +24,6 @@ _INEXACT = frozenset(
 )
 _JITTER_ULPS = {2: 2, 4: 32, 8: 32}
 """By the bytes in an element."""
-
-
-def is_plain(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def _is_real(value: Any) -> bool:

@@ -21,8 +21,8 @@ from torchweft.capture.step.changes import undo
 from torchweft.capture.step.state import State
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
+from torchweft.core.graph import is_plain
 from torchweft.core.listening import listening
-from torchweft.report.check.modes import is_plain
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

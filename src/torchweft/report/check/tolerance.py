@@ -34,10 +34,8 @@ class Comparison:
         self._found, self._eager, self._exact = map(_as_real, (found, eager, exact))
         self._before = None if before is None or before.shape != eager.shape else _as_real(before)
         self._is_alike = (found.shape, found.dtype) == (eager.shape, eager.dtype)
-        self._error, self._allowed = (
-            self._distance(self._found) if self._is_alike else math.inf,
-            0.0,
-        )
+        self._error = self._distance(self._found) if self._is_alike else math.inf
+        self._allowed = 0.0
         if self._error and self._is_alike and self._eager.is_floating_point():
             least = _ALWAYS_ALLOWED.get(self._eager.dtype) or 2 * torch.finfo(eager.dtype).eps
             self._allowed = max(least, _TIMES_EAGER * self._distance(self._eager))
