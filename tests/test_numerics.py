@@ -67,3 +67,9 @@ def test_long_sums_and_variances_stay_close_to_float64():
     x = torch.randn(300007, 3) + 1000
     expected = [y.float() for y in fn(x.double())]
     torch.testing.assert_close(list(torchweft.compile(fn)(x)), expected, rtol=2e-6, atol=0)
+
+
+def test_a_long_float64_sum_loses_nothing_and_keeps_an_infinity():
+    x = torch.full((3, 5000), 0.1, dtype=torch.float64)
+    x[1, 7], x[2, :2] = torch.inf, 1.7e308
+    assert torchweft.compile(lambda x: x.sum(1))(x).tolist() == [500, torch.inf, torch.inf]

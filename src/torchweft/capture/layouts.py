@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.core.private import suggest_memory_format
+from torchweft.core.private import compute_elementwise_output_strides, suggest_memory_format
 
 aten = torch.ops.aten
 
@@ -37,7 +37,23 @@ _POINTWISE = {
 _CONTIGUOUS = aten.log_sigmoid_forward
 
 
+def _indexed(x: Tensor, indices: Sequence[Tensor | None], result: Tensor) -> Tensor:
+    """Eager lays the result out after the source, and where that is silent, after the indices."""
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    are_masks = any(index.dtype in (torch.bool, torch.uint8) for index in given.values())
+    if are_masks or all(index.dim() < 2 for index in given.values()):
+        return result
+    first = min(given) if max(given) - min(given) < len(given) else 0
+    kept = [stride for dim, stride in enumerate(x.stride()) if dim not in given]
+    picked, later = result.dim() - len(kept), len(kept) - first
+    source = x.new_empty_strided(result.shape, [*kept[:first], *[0] * picked, *kept[first:]])
+    spread = (index[(..., *[None] * later)].expand(result.shape) for index in given.values())
+    return x.new_empty_strided(result.shape, compute_elementwise_output_strides(source, *spread))
+
+
 def as_in_eager(op: Any, args: Sequence[Any], result: Any) -> Any:
+    if op is aten.index.Tensor and result.is_cpu:
+        return _indexed(args[0], args[1], result)
     packet = getattr(op, "overloadpacket", None)
     if not (packet in _FOLLOW_THEIR_INPUT or packet in _POINTWISE or packet is _CONTIGUOUS):
         return result

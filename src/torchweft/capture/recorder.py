@@ -204,7 +204,10 @@ class Recorder(private.TorchDispatchMode):
         return map_aggregate(values, operand)
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = as_in_eager(op, args, op(*args, **kwargs))
+        try:
+            result = as_in_eager(op, args, op(*args, **kwargs))
+        except ZeroDivisionError as error:
+            raise Untraceable(f"PyTorch cannot trace {op} on an empty tensor") from error
         is_effect = schemas.is_effect(op, args, kwargs)
         if not self._needs_node(op, args, kwargs, result, is_effect):
             return result

@@ -14,7 +14,7 @@ from torch._higher_order_ops.effects import _get_effect as declared_effect
 from torch._higher_order_ops.effects import _register_effectful_op as declare_effect
 from torch._library.fake_class_registry import FakeScriptObject, maybe_to_fake_obj
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import compute_elementwise_output_strides, suggest_memory_format
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -105,6 +105,7 @@ __all__ = [
     "UnsupportedOperatorException",
     "ValueRanges",
     "autograd_function_apply",
+    "compute_elementwise_output_strides",
     "declare_effect",
     "declared_effect",
     "decomposition_table",

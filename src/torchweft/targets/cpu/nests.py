@@ -44,15 +44,15 @@ class _NestWriter:
         self._items = [item for item in items if item not in targets or item in nest.nodes]
         terms = ix.product(nest.extents[self._outer :])
         per_lane = _SHORT_SUM * (lanes if nest.vector >= self._outer else 1)
-        self._is_long = not isinstance(terms, int) or terms > per_lane
-        self._long_sums = [
-            n
+        is_long = not isinstance(terms, int) or terms > per_lane
+        long_sums = {
+            n: fold.value.dtype
             for n, fold in enumerate(self._folds)
-            if self._is_long
-            and fold.op == "add"
-            and fold.value.dtype is DType.F32
-            and isinstance(fold, Fold)
-        ]
+            if is_long and fold.op == "add" and isinstance(fold, Fold)
+        }
+        self._long_sums = [n for n, dtype in long_sums.items() if dtype is DType.F32]
+        # A float64 has nothing wider to move into, so it keeps what rounding loses.
+        self._exact_sums = [n for n, dtype in long_sums.items() if dtype is DType.F64]
 
     def scope(self, write: Callable[[], None]) -> list[str]:
         values = self._values
@@ -145,6 +145,7 @@ class _NestWriter:
                 f"{dtype}v fold{n} = {literal(identity(fold.op, dtype), dtype)};"
             )
         self._values.lines += (f"f64v total{n} = splat_f64(0);" for n in self._long_sums)
+        self._values.lines += (f"f64v lost{n} = splat_f64(0);" for n in self._exact_sums)
 
     def _step(self) -> None:
         nest, values = self._nest, self._values
@@ -155,7 +156,9 @@ class _NestWriter:
                 if nest.vector >= self._outer and values.count != FULL:
                     nothing = literal(identity(store.op, dtype), dtype)
                     value = f"select_{dtype}({values.active}, {value}, {nothing})"
-                name = f"fold{self._folds.index(store)}"
+                name = f"fold{(n := self._folds.index(store))}"
+                if n in self._exact_sums:
+                    values.lines.append(f"lost{n} += lost_in_sum_f64({name}, {value});")
                 values.lines.append(f"{name} = {store.op}_{dtype}({name}, {value});")
                 value = name
             if not isinstance(store, Fold):
@@ -171,6 +174,8 @@ class _NestWriter:
             dtype, result = fold.value.dtype, f"fold{n}"
             if n in self._long_sums:
                 result = f"cast_f64_f32(total{n})"
+            elif n in self._exact_sums:
+                result = f"with_lost_f64(fold{n}, lost{n})"
             if is_along_lanes:
                 result = f"fold_{fold.op}_{dtype}({result})"
             for item in _items([fold.finish]):

@@ -408,6 +408,15 @@ INLINE f32v narrow_bf16(f32v a) {
 
 // Folds
 
+// What rounding takes from a + b, by Knuth's two-sum. It is NaN once the sum is not finite.
+INLINE f64v lost_in_sum_f64(f64v a, f64v b) {
+    f64v sum = a + b, b_part = sum - a;
+    return (a - (sum - b_part)) + (b - b_part);
+}
+INLINE f64v with_lost_f64(f64v sum, f64v lost) {
+    return select_f64(eq_f64(lost, lost), sum + lost, sum);
+}
+
 // Exchanges the 32-bit words whose positions differ by the power of two `distance`.
 INLINE i32_piece swap_words(i32_piece a, int distance) {
 #define EACH_WORD(f) BY_PIECE_BITS(LIST_4, LIST_8, LIST_16)(f, 0)
