@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,9 @@ from torchweft.runtime.registers import (
 )
 from torchweft.runtime.segment import Segment
 from torchweft.schedule.costs import Machine
+
+Run = Sequence[Any]
+"""One call, or kernels that start together."""
 
 
 class Executable:
@@ -78,42 +81,9 @@ class Executable:
             [b.size for b in saved], lambda size: slab_offsets(saved, size)[-1]
         )
 
-        self._actions: list[Action] = []
-        missing = file.views.keys() - {view.buffer for view in given}
-        droppable = file.views.keys() - {view.buffer for view in (*program.inputs, *outputs)}
-        live = set(file.inputs)
-        opaque = {
-            view.buffer
-            for call in calls
-            for view, stage in zip(call.results, call.call.results, strict=True)
-            if stage.dtype is None
-        }
-        for gpu, grouped in itertools.groupby(runs, lambda run: gpu_of(run[0])):
-            together, before = list(grouped), live.copy() if gpu and replays else set()
-            on_gpu = gpu and DeviceRun(gpu, [step for run in together for step in run], code)
-            actions = on_gpu.actions if on_gpu else self._actions
-            for run in together:
-                buffers = _buffers(run, code)
-                if new := [buffer for buffer in buffers if buffer in missing]:
-                    actions.append(file.allocator(new))
-                    missing.difference_update(new)
-                if isinstance(run[0], Extern):
-                    actions.append(_caller(run[0], file))
-                else:
-                    actions.append(
-                        on_gpu.launch(run, file) if on_gpu else Segment(run, code, file, machine)
-                    )
-                users.subtract(buffers)
-                if finished := [b for b in buffers if b in droppable and not users[b]]:
-                    actions.append(_dropper([file.numbers[buffer] for buffer in finished]))
-                live.update(buffers)
-                live.difference_update(finished)
-            if on_gpu:
-                self._actions.append(on_gpu)
-                if replays:
-                    on_gpu.replay_as_graph(file, before, live, opaque)
-        if missing:  # Outputs with no elements.
-            self._actions.append(file.allocator(list(missing)))
+        kept = {view.buffer for view in (*program.inputs, *outputs)}
+        arranger = _Arranger(program, code, machine, file, kept, replays)
+        self._actions = arranger.arrange(runs)
 
     def __call__(
         self,
@@ -158,6 +128,68 @@ class Executable:
         return max((segment.example_plan().arena_bytes for segment in segments), default=0)
 
 
+class _Arranger:
+    """Puts allocations before each run and drops after it, and gathers a GPU's runs into one."""
+
+    def __init__(
+        self,
+        program: Program,
+        code: Code,
+        machine: Machine,
+        file: RegisterFile,
+        kept: set[Buffer],
+        replays: bool,
+    ) -> None:
+        self._code, self._machine, self._file, self._replays = code, machine, file, replays
+        self._droppable = file.views.keys() - kept
+        self._live = set(file.inputs)
+        self._users: Counter[Buffer] = Counter()
+        self._opaque = {
+            view.buffer
+            for step in program.steps
+            if isinstance(step, Extern)
+            for view, stage in zip(step.results, step.call.results, strict=True)
+            if stage.dtype is None
+        }
+
+    def arrange(self, runs: Sequence[Run]) -> list[Action]:
+        self._users.update(buffer for run in runs for buffer in _buffers(run, self._code))
+        actions: list[Action] = []
+        for gpu, grouped in itertools.groupby(runs, lambda run: gpu_of(run[0])):
+            together = list(grouped)
+            if gpu:
+                actions.append(self._on_gpu(gpu, together))
+            else:
+                actions += (action for run in together for action in self._actions(run, None))
+        if empty := [*self._file.views.keys() - self._live - self._droppable]:
+            actions.append(self._file.allocator(empty))  # Outputs with no elements.
+        return actions
+
+    def _on_gpu(self, gpu: str, runs: Sequence[Run]) -> DeviceRun:
+        whole = DeviceRun(gpu, [step for run in runs for step in run], self._code)
+        before = self._live.copy()
+        whole.actions += (action for run in runs for action in self._actions(run, whole))
+        if self._replays:
+            whole.replay_as_graph(self._file, before, self._live, self._opaque)
+        return whole
+
+    def _actions(self, run: Run, gpu: DeviceRun | None) -> Iterator[Action]:
+        file, buffers = self._file, _buffers(run, self._code)
+        if isinstance(run[0], Extern):
+            self._live.update(view.buffer for view in run[0].results)
+        if new := [b for b in buffers if b in file.views and b not in self._live]:
+            yield file.allocator(new)
+        if isinstance(run[0], Extern):
+            yield _caller(run[0], file)
+        else:
+            yield gpu.launch(run, file) if gpu else Segment(run, self._code, file, self._machine)
+        self._users.subtract(buffers)
+        if finished := [b for b in buffers if b in self._droppable and not self._users[b]]:
+            yield _dropper([file.numbers[buffer] for buffer in finished])
+        self._live.update(new)
+        self._live.difference_update(finished)
+
+
 def _runs(steps: Sequence[Kernel | Extern], code: Code) -> list[list[Any]]:
     """Each call alone, the host's kernels between calls together, and a GPU's by launch."""
     runs: list[list[Any]] = []
@@ -170,7 +202,7 @@ def _runs(steps: Sequence[Kernel | Extern], code: Code) -> list[list[Any]]:
     return runs
 
 
-def _buffers(run: Sequence[Any], code: Code) -> list[Buffer]:
+def _buffers(run: Run, code: Code) -> list[Buffer]:
     """Those that need memory: a GPU keeps some scratch in registers."""
     holders = (code.tile_functions.get(step, step) for step in run)
     return list(dict.fromkeys(buffer for holder in holders for buffer in holder.buffers))
