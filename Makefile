@@ -7,7 +7,7 @@ INSTALLED := .venv/.installed
 .PHONY: test test-gpu cubins lint demo bench conformance fuzz sanitize operators
 
 test: lint
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
 test-gpu:
@@ -49,8 +49,10 @@ operators: $(INSTALLED)
 	$(BIN)/python tools/operator_table.py $(ARGS)
 
 # PyTorch goes first, at the version we test with; left to itself, pip would take the newest.
+# Most installed modules are never imported, so Python compiles them as it meets them.
+unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install torch==2.13.0
-	$(BIN)/python -m pip install -e ".[dev]"
+	$(BIN)/python -m pip install --no-compile torch==2.13.0
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"
 	touch $@

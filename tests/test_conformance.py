@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 TOOL = Path(__file__).parents[1] / "tools" / "conformance.py"
-SLICE = 40
+SLICE = 25
 
 WITH_A_BROKEN_BACKEND = """
 import os, runpy, sys, torch

@@ -156,6 +156,7 @@ def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c):
 
 
 @pytest.mark.parametrize("door", DOORS)
+@torch._dynamo.config.patch(allow_rnn=False)  # Ctrl-C on the way into `__exit__` leaves it on.
 def test_ctrl_c_in_any_of_wefts_functions_in_training_leaves_a_usable_model(door):
     job = Job(door)
     job.train()

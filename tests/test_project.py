@@ -6,8 +6,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
 LAYERS = """
@@ -56,8 +54,16 @@ def examples(page):
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if examples(page)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    script = tmp_path / "page.py"
-    script.write_text(examples(page))
-    assert subprocess.run([sys.executable, script]).returncode == 0
+RUN_EACH = """
+import runpy, sys
+for script in sys.argv[1:]:
+    runpy.run_path(script, run_name="__main__")
+"""
+
+
+def test_the_code_in_the_docs_runs(tmp_path):
+    """One process runs them all, as starting PyTorch takes longer than any page does."""
+    scripts = [tmp_path / f"{page.stem}_page.py" for page in PAGES]
+    for script, page in zip(scripts, PAGES, strict=True):
+        script.write_text(examples(page))
+    assert scripts and subprocess.run([sys.executable, "-c", RUN_EACH, *scripts]).returncode == 0

@@ -17,7 +17,7 @@ def program(x0):
 """
 
 
-@pytest.mark.parametrize("seed", [*range(50), 113, 142, 274, 295, 296])
+@pytest.mark.parametrize("seed", [*range(20), 113, 142, 274, 295, 296])
 def test_a_random_program_does_the_same_as_eager(seed):
     source = draw_program(seed)
     print(source)

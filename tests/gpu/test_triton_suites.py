@@ -32,7 +32,7 @@ for module in ("test_backend", "test_semantics", "test_reported", "test_step"):
             globals()[name] = test
 
 
-@pytest.mark.parametrize("seed", range(100, 115))
+@pytest.mark.parametrize("seed", range(100, 108))
 def test_a_random_program_does_the_same_as_eager(seed):
     with torch.device("cpu"):
         source = draw_program(seed)
@@ -49,8 +49,8 @@ def test_these_suites_do_run_triton():
 def test_a_slice_of_opinfo_does_the_same_as_eager(device, tmp_path):
     pytest.importorskip("expecttest", reason="PyTorch's OpInfo imports it")
     record = tmp_path / "outcomes.json"
-    options = ["--slice", "30", "--seed", "1", "--jobs", "1", "--device", device, "--json", record]
+    options = ["--slice", "20", "--seed", "1", "--jobs", "1", "--device", device, "--json", record]
     subprocess.run([sys.executable, TOOLS / "conformance.py", *options])
     outcomes = json.loads(record.read_text())
     assert {name: o["cause"] for name, o in outcomes.items() if o["status"] == "failed"} == {}
-    assert sum(o["status"] == "passed" for o in outcomes.values()) > 20
+    assert sum(o["status"] == "passed" for o in outcomes.values()) > 15

@@ -63,7 +63,7 @@ class _Call:
         self._backend = backend
 
     def __enter__(self) -> None:
-        self._restore, self._journal = private.allow_rnn(), dynamo.Journal()
+        self._journal, self._restore = dynamo.Journal(), private.allow_rnn()
 
     def __exit__(self, *error: Any) -> None:
         self._restore()
