@@ -21,7 +21,9 @@ _FOLLOW_THEIR_INPUT = {
     aten.native_group_norm,
     aten.channel_shuffle,
     aten.max_unpool2d,
+    aten.reflection_pad2d,
     aten.reflection_pad3d,
+    aten.replication_pad2d,
     aten.replication_pad3d,
     aten.roll,
 }
