@@ -25,7 +25,9 @@ lint: $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/python examples/finetune.py $(ARGS)
 
+# The race writes no bytecode, and no start time should include compiling Python.
 bench: $(INSTALLED)
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib src
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
 conformance: $(INSTALLED)

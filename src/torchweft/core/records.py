@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import logging
 import time
@@ -49,6 +50,18 @@ class Remark:
     text: str
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A compilation's objects live until it ends, so looking for dead cycles only wastes time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @dataclass
 class GraphRecord:
     number: int = field(default_factory=functools.partial(next, itertools.count()))
@@ -77,7 +90,7 @@ class GraphRecord:
             return f"Weft is compiling ({stage}) {subject}"
 
         self._stage_began = time.perf_counter()
-        with progress(describe):
+        with progress(describe), _without_collections():
             yield
 
     def finish(self, stage: str) -> None:

@@ -169,8 +169,10 @@ def indirects(indices: Iterable[Index]) -> list[Indirect]:
     return [a for index in indices for a in ix.atoms(index) if isinstance(a, Indirect)]
 
 
-def children(expr: Expr) -> list[Expr]:
-    return [*expr.args, *(atom.value for atom in indirects(expr.indices))]
+def children(expr: Expr) -> tuple[Expr, ...]:
+    if not expr.indices:
+        return expr.args
+    return (*expr.args, *[atom.value for atom in indirects(expr.indices)])
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
@@ -184,7 +186,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif expr not in seen:
             seen.add(expr)
             pending.append((expr, True))
-            pending += ((child, False) for child in reversed(children(expr)))
+            pending += [(child, False) for child in reversed(children(expr))]
 
 
 def can_fault(expr: Expr) -> bool:
@@ -200,6 +202,7 @@ class Rewriter:
     ) -> None:
         self._axes, self._rule = axes, rule
         self._done: dict[Expr, Expr] = {}
+        self._indices: dict[Index, Index] = {}
 
     def __call__(self, expr: Expr) -> Expr:
         if expr not in self._done:
@@ -210,7 +213,11 @@ class Rewriter:
         return self._done[expr]
 
     def index(self, index: Index) -> Index:
-        return ix.replace(index, self._atom)
+        if self._axes is None and not indirects([index]):
+            return index
+        if index not in self._indices:
+            self._indices[index] = ix.replace(index, self._atom)
+        return self._indices[index]
 
     def _atom(self, atom: Atom) -> Index:
         if isinstance(atom, Axis) and self._axes is not None:

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeAlias
 
 Index: TypeAlias = "int | Polynomial"
@@ -117,29 +116,47 @@ class Masked(_Operation):
 
 
 class Polynomial:
+    """Compiling is mostly arithmetic on these, so each remembers what it has been asked."""
+
+    __slots__ = ("_atoms", "_hash", "terms")
+
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
+        self._hash: int | None = None
+        self._atoms: tuple[Atom, ...] | None = None
 
-    @cached_property
-    def _hash(self) -> int:
-        return hash(frozenset(self.terms.items()))
+    @property
+    def atoms(self) -> tuple[Atom, ...]:
+        if self._atoms is None:
+            found: list[Atom] = []
+            for monomial in self.terms:
+                for atom in monomial:
+                    found.append(atom)
+                    for operand in atom.operands:
+                        found += atoms(operand)
+            self._atoms = tuple(found)
+        return self._atoms
 
     def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash(frozenset(self.terms.items()))
         return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Polynomial) and self.terms == other.terms
 
     def __add__(self, other: Index) -> Index:
-        return self if other == 0 else _collect([*self.terms.items(), *terms(other)])
+        return _collect(terms(other), self.terms) if other else self
 
     def __mul__(self, other: Index) -> Index:
-        if other == 1:
-            return self
+        if not isinstance(other, Polynomial):
+            if other in (0, 1):
+                return self if other else 0
+            return Polynomial({monomial: x * other for monomial, x in self.terms.items()})
         return _collect(
             (tuple(sorted(a + b, key=_factor_order)) if a and b else a + b, x * y)
             for a, x in self.terms.items()
-            for b, y in terms(other)
+            for b, y in other.terms.items()
         )
 
     __radd__, __rmul__ = __add__, __mul__
@@ -161,11 +178,14 @@ def _factor_order(atom: Atom) -> tuple[bool, str]:
     return not isinstance(atom, Symbol), str(atom)
 
 
-def _collect(pairs: Iterable[tuple[Monomial, int]]) -> Index:
-    summed: dict[Monomial, int] = {}
+def _collect(
+    pairs: Iterable[tuple[Monomial, int]], start: dict[Monomial, int] | None = None
+) -> Index:
+    summed = start.copy() if start else {}
     for monomial, factor in pairs:
         summed[monomial] = summed.get(monomial, 0) + factor
-    summed = {monomial: factor for monomial, factor in summed.items() if factor}
+    if 0 in summed.values():
+        summed = {monomial: factor for monomial, factor in summed.items() if factor}
     return Polynomial(summed) if any(summed) else summed.get((), 0)
 
 
@@ -183,34 +203,27 @@ def show(index: Index, show_atom: Callable[[Atom], str]) -> str:
     return " + ".join(parts).replace("+ -", "- ") or "0"
 
 
-def atoms(index: Index) -> Iterator[Atom]:
+def atoms(index: Index) -> tuple[Atom, ...]:
     """Every atom, nested ones included."""
-    for monomial, _ in terms(index):
-        for atom in monomial:
-            yield atom
-            for operand in atom.operands:
-                yield from atoms(operand)
+    return index.atoms if isinstance(index, Polynomial) else ()
 
 
 def replace(index: Index, rule: Callable[[Atom], Index]) -> Index:
     """Put `rule(atom)` in the place of each top-level atom."""
     if isinstance(index, int):
         return index
-    pairs: list[tuple[Monomial, int]] = []
-    for monomial, factor in index.terms.items():
-        pairs += terms(product([factor, *map(rule, monomial)]))
-    return _collect(pairs)
+    return total([product(map(rule, monomial), factor) for monomial, factor in index.terms.items()])
 
 
-def product(factors: Iterable[Index]) -> Index:
-    result: Index = 1
-    for factor in factors:
-        result = result * factor
-    return result
+def product(factors: Iterable[Index], start: Index = 1) -> Index:
+    return math.prod(factors, start=start)  # type: ignore[type-var]
 
 
 def total(parts: Iterable[Index]) -> Index:
-    return _collect(pair for part in parts for pair in terms(part))
+    present = [part for part in parts if part]
+    if len(present) == 1:
+        return present[0]
+    return _collect([pair for part in present for pair in terms(part)])
 
 
 def axes(extents: Sequence[Size], first: int = 0) -> tuple[Index, ...]:
@@ -372,8 +385,7 @@ def without_remainders(index: Index) -> Index:
             return atom.index
         return without_remainders(atom.inner) - floordiv(atom.inner, atom.extent) * atom.extent
 
-    has_any = any(isinstance(a, Remainder) for monomial, _ in terms(index) for a in monomial)
-    return replace(index, spelled) if has_any else index
+    return replace(index, spelled) if Remainder in map(type, atoms(index)) else index
 
 
 def masked(index: Index, extent: Size) -> Index:
@@ -390,6 +402,8 @@ def coefficient(index: Index, atom: Atom) -> Index:
 
 
 def unmasked(index: Index) -> Index:
+    if Masked not in map(type, atoms(index)):
+        return index
     return replace(index, lambda a: unmasked(a.inner) if isinstance(a, Masked) else a.index)
 
 

@@ -6,7 +6,7 @@ import ctypes
 import functools
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from torchweft.core.private import TORCH_LIBRARY
@@ -109,7 +109,7 @@ class Planner:
             per_row = {buffer: size(buffer.bytes) // rows for buffer in kernel.scratch}
             scratch, per_thread = lifetimes.place(lambda b: per_row[b] * tiling.tile_rows)  # noqa: B023
             most_scratch = max(most_scratch, per_thread)
-            kernels.extend((*astuple(tiling), len(steps) // 4, len(kernel.nests)))
+            kernels.extend((*tiling, len(steps) // 4, len(kernel.nests)))
             for nest in kernel.nests:
                 function = self._functions[nest]
                 count = len(function.pointers) + len(function.sizes)

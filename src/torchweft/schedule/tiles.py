@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from torchweft.core.devices import uses_triton
 from torchweft.ir import expr as ex
@@ -81,8 +82,7 @@ def _in_narrow_rows(nest: Nest, scratch: dict[Buffer, Buffer]) -> Nest:
     return nest.rewritten(ex.Rewriter(rule=rule))
 
 
-@dataclass(frozen=True)
-class Tiling:
+class Tiling(NamedTuple):
     """A task is what one thread takes at a time: `task_rows` rows, in tiles."""
 
     rows: int
