@@ -42,11 +42,34 @@ def strided(matrix):
     return [address(matrix), *integers(*(step // matrix.itemsize for step in matrix.strides))]
 
 
+class Walk(ctypes.Structure):
+    _fields_ = (("first", ctypes.c_int64), ("count", ctypes.c_int64), ("digits", ctypes.c_void_p))
+
+
+class Windows:
+    """The matrix of the 3 x 2 windows of images (n, h, w, c), less its first rows and columns."""
+
+    def __init__(self, images, skipped):
+        view = np.lib.stride_tricks.sliding_window_view(images, (3, 2), (1, 2))
+        view = np.moveaxis(view[:, ::2], 3, -1)
+        digits = np.array([view.shape, np.array(view.strides) // view.itemsize]).T
+        self.digits = [digits[:3][::-1].copy(), digits[3:][::-1].copy()]
+        self.images, self.skipped = images, skipped
+        self.matrix = view.reshape(np.prod(view.shape[:3]), -1)[skipped:, skipped:]
+
+    def arguments(self):
+        walks = [Walk(self.skipped, len(digits), digits.ctypes.data) for digits in self.digits]
+        return [address(self.images), *walks]
+
+
 class Routine:
     def __init__(self, library, suffix):
         self.dtype = np.dtype(np.float32 if suffix == "f32" else np.float64)
         self.gemm, self.pack, self.gemm_packed = (
             getattr(library, f"{name}_{suffix}") for name in ("gemm", "gemm_pack", "gemm_packed")
+        )
+        self.walked, self.walked_packed = (
+            getattr(library, f"gemm_{name}_{suffix}") for name in ("walked", "walked_packed")
         )
         self.random = np.random.default_rng(0)
 
@@ -65,8 +88,9 @@ class Routine:
         view[...] = values
         return view
 
-    def multiply(self, a, b, c, accumulate, prepack):
+    def multiply(self, a, b, c, accumulate, prepack, walks):
         (m, k), n = a.shape, b.shape[1]
+        left = walks or strided(a)
         workspace, workspace_guard = guarded(2 * L2_BYTES // self.dtype.itemsize, self.dtype)
         output = [*strided(c)[:2], int(accumulate), address(workspace)]
         if prepack:
@@ -75,12 +99,13 @@ class Routine:
                 columns = integers(first, min(first + 128, n))
                 self.pack(*integers(n, k), *strided(b), address(packed), *columns)
             assert (packed_guard == GUARD).all()
-            self.gemm_packed(*integers(m, n, k), *strided(a), address(packed), *output)
+            routine = self.walked_packed if walks else self.gemm_packed
+            routine(*integers(m, n, k), *left, address(packed), *output)
         else:
-            self.gemm(*integers(m, n, k), *strided(a), *strided(b), *output)
+            (self.walked if walks else self.gemm)(*integers(m, n, k), *left, *strided(b), *output)
         assert (workspace_guard == GUARD).all()
 
-    def check(self, a, b):
+    def check(self, a, b, walks=None):
         (m, k), n = a.shape, b.shape[1]
         with np.errstate(invalid="ignore"):
             product = np.einsum("ip,pj->ij", a.astype(np.float64), b.astype(np.float64))
@@ -92,7 +117,7 @@ class Routine:
             c = frame[1:-1, 1:-4]
             c[...] = self.random.standard_normal((m, n)) if accumulate else np.nan
             expected = product + c if accumulate else product
-            self.multiply(a, b, c, accumulate, prepack)
+            self.multiply(a, b, c, accumulate, prepack, walks)
             assert np.isclose(c, expected, rtol=0, atol=tolerance, equal_nan=True).all(), case
             c[...] = GUARD
             assert (frame == GUARD).all(), case
@@ -134,6 +159,16 @@ def test_sizes(routine, sizes, layouts):
     a_layout, b_layout = layouts.split()
     for m, n, k in sizes:
         routine.check(routine.matrix(m, k, a_layout), routine.matrix(k, n, b_layout))
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 3, 1), (3, 8, 7, 5), (5, 13, 12, 53)])
+def test_windows_are_read_in_place(routine, shape):
+    images = routine.random.standard_normal(shape).astype(routine.dtype)
+    for skipped, n, layout in itertools.product((0, 1), (3, 16, 71), LAYOUTS[:2]):
+        windows = Windows(images, skipped)
+        a, (start, rows, depth) = windows.matrix, windows.arguments()
+        routine.check(a, routine.matrix(a.shape[1], n, layout), [start, rows, depth])
+        routine.check(a.T, routine.matrix(a.shape[0], n, layout), [start, depth, rows])
 
 
 def test_infinities_and_nan_reach_only_their_own_sums(routine):

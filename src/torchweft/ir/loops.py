@@ -173,7 +173,10 @@ class Blocking(Enum):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Matmul(Nest):
-    """Loops (batch, m, n, k) around one `Fold` of a product of two loads strided in m, n and k."""
+    """Loops (batch, m, n, k) around one `Fold` of a product of two loads.
+
+    The right one is strided in k and n. In the left one, m and k may each have several digits.
+    """
 
     blocking: Blocking
 

@@ -1,6 +1,6 @@
 """Convolution as a matrix product with the windows of its input, channels last.
 
-The windows are a stage like any other, so they are made tile by tile and never reach memory.
+The windows are only a view of the padded input, which the product reads in place.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from torchweft.ir import index as ix
-from torchweft.ir.expr import Expr
+from torchweft.ir.expr import Expr, Read
 from torchweft.ir.index import Shape, Size
 from torchweft.lowering.builder import Builder, Declined, Rules
 from torchweft.lowering.matmul import contract
@@ -52,11 +52,11 @@ class _Convolution:
 
     def _patches(self, x: Value) -> Value:
         """(group, window, tap and channel)."""
-        patches = _by_group(self._windows.gather(x, 0), self._groups)
-        is_pointwise = (
-            self._windows.extents == self._windows.places and ix.product(self._windows.taps) == 1
-        )
-        return _matrices(patches if is_pointwise else self._b.stored(patches), self._rows)
+        windows = self._windows.gather_padded(x, self._as_a_read)
+        return _matrices(_by_group(windows, self._groups), self._rows)
+
+    def _as_a_read(self, x: Value) -> Value:
+        return x if isinstance(x.at(*ix.axes(x.shape)), Read) else self._b.stage(x)
 
     def _filters(self, weight: Value) -> Value:
         """(group, out channel, tap and channel)."""
@@ -79,7 +79,7 @@ class _Convolution:
         if self._is_depthwise(weight.shape):
             terms = lazy(
                 Expr.__mul__,
-                self._windows.gather_padded(self._b, x),
+                self._windows.gather_padded(x, self._b.stored),
                 b.stored(self._per_channel(weight)),
             )
             return b.reduce("add", terms, self._tap_dims).reshape(shape)
@@ -127,12 +127,13 @@ class _Convolution:
     def weight_gradient(self, grad: Value, x: Value, shape: Shape) -> Value:
         if self._is_depthwise(shape):
             terms = lazy(
-                Expr.__mul__, self._windows.gather_padded(self._b, x), self._at_each_tap(grad)
+                Expr.__mul__, self._windows.gather_padded(x, self._b.stored), self._at_each_tap(grad)
             )
             total = self._b.reduce("add", terms, range(len(self._outer)))
             return total.permute([-1, *range(total.rank - 1)]).reshape(shape)
-        grad = _matrices(_by_group(grad, self._groups), self._rows).permute([0, 2, 1])
-        return contract(self._b, grad, self._patches(x)).reshape(shape)
+        grad = _matrices(_by_group(grad, self._groups), self._rows)
+        transposed = contract(self._b, self._patches(x).permute([0, 2, 1]), grad)
+        return transposed.permute([0, 2, 1]).reshape(shape)
 
 
 def _prepare(b: Builder, large: Shape, small: Shape, weight: Value, *settings: Any) -> _Convolution:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -57,7 +57,7 @@ class Windows:
 
         return Value((x.shape[0], *self.places, *self.taps, x.shape[-1]), x.dtype, element)
 
-    def gather_padded(self, b: Builder, x: Value) -> Value:
+    def gather_padded(self, x: Value, store: Callable[[Value], Value]) -> Value:
         """Like `gather` with zeros, from a padded copy that no load needs a mask for."""
         last = self.covered([extent - 1 for extent in self.places + self.taps])
         room = (
@@ -65,10 +65,14 @@ class Windows:
             *(end + 1 + pad for end, pad in zip(last, self.padding, strict=True)),
             x.shape[-1],
         )
-        padded = b.stored(
-            placed(x, room, (0, *self.padding, 0), filled(room, ex.const(0, x.dtype)))
+        padded = store(placed(x, room, (0, *self.padding, 0), filled(room, ex.const(0, x.dtype))))
+        return padded.view(
+            (x.shape[0], *self.places, *self.taps, x.shape[-1]),
+            lambda n, *at: (n, *self._with_padding(self.covered(at[:-1])), at[-1]),
         )
-        return replace(self, extents=room[1:-1], padding=[0] * self.rank).gather(padded, 0)
+
+    def _with_padding(self, at: Sequence[Index]) -> list[Index]:
+        return [index + pad for index, pad in zip(at, self.padding, strict=True)]
 
     def scatter(self, b: Builder, windows: Value) -> Value:
         """The sum of all that the windows hold for each element."""
@@ -78,11 +82,7 @@ class Windows:
             pad + extent + b.sizes.at_least_zero(end + 1 - extent)
             for pad, extent, end in zip(self.padding, self.extents, last, strict=True)
         ]
-        batch, channels = windows.shape[0], windows.shape[-1]
-
-        def padded(at: Sequence[Index]) -> list[Index]:
-            return [index + pad for index, pad in zip(at, self.padding, strict=True)]
-
+        batch, channels, padded = windows.shape[0], windows.shape[-1], self._with_padding
         zeros = filled((batch, *room, channels), ex.const(0, windows.dtype))
         added = write(windows, lambda n, *at: (n, *padded(self.covered(at[:-1])), at[-1]), True)
         total = b.update(zeros, added)

@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.index import Axis, Shape, Size
-from torchweft.ir.loops import Nest
+from torchweft.ir.digits import digits_of
+from torchweft.ir.index import Axis, Index, Shape, Size
+from torchweft.ir.loops import Matmul, Nest
 
 
 def _grain(place: ex.Load, axes: Sequence[ix.Atom]) -> Size:
@@ -33,7 +34,24 @@ def grain(nest: Nest, place: ex.Load) -> Size:
     if nest.owner:
         owner = ix.sole_atom(nest.owner[0])
         return _grain(place, [owner]) if owner else 1
+    if isinstance(nest, Matmul) and ix.Quotient in map(type, ix.atoms(place.indices[0])):
+        return _grain_by_digits(nest, place)
     return _grain(place, [Axis(n, nest.extents[n]) for n in nest.sweep])
+
+
+def _grain_by_digits(nest: Nest, place: ex.Load) -> Size:
+    """With a loop for each digit, the offset has no division to hide its bounds."""
+    count = 0
+    swept: list[Axis] = []
+    old: dict[int, Index] = {}
+    for position, extent in enumerate(nest.extents):
+        digits = digits_of(place.indices[0], Axis(position, extent))
+        shape = [digit.extent for digit in reversed(digits)] if digits else [extent]
+        old[position] = ix.flat_offset(ix.axes(shape, count), ix.dense_strides(shape))
+        if position in nest.sweep:
+            swept += (Axis(n, size) for n, size in enumerate(shape, count))
+        count += len(shape)
+    return _grain(ex.load(place.buffer, ex.Rewriter(old).index(place.indices[0])), swept)
 
 
 def is_in_step(nest: Nest, place: ex.Load) -> bool:

@@ -50,8 +50,8 @@ class _Loops:
         return list(zip(self.extents, self.roles, strict=True))
 
 
-def step_of(offset: Index, position: int) -> int:
-    """Roughly how far `offset` moves on a step of one loop."""
+def step_of(offset: Index, position: int, steps: int = 1) -> int:
+    """Roughly how far `offset` moves on the first steps of one loop."""
 
     def at(count: int, index: Index) -> int:
         def value(atom: ix.Atom) -> int:
@@ -69,7 +69,7 @@ def step_of(offset: Index, position: int) -> int:
 
         return ix.evaluate(index, value)
 
-    return abs(at(1, offset) - at(0, offset))
+    return abs(at(steps, offset) - at(0, offset))
 
 
 def leading_offset(body: ex.Expr) -> Index:

@@ -9,6 +9,7 @@ from typing import Any
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import stages
+from torchweft.ir.digits import digits_of
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Load
 from torchweft.ir.index import Axis, Index, Shape, Size
@@ -71,6 +72,14 @@ def _strides_of(load: Expr, extents: Shape, positions: range | tuple[int, ...]) 
         if is_swept or isinstance(atom, ix.Masked | ex.Indirect):
             return None
     return (strides, rest) if all(map(ix.is_size, strides)) else None
+
+
+def _has_digits(load: Expr, extents: Shape, positions: tuple[int, ...]) -> bool:
+    if not isinstance(load, Load):
+        return False
+    offset = load.indices[0]
+    is_plain = not any(isinstance(atom, ix.Masked | ex.Indirect) for atom in ix.atoms(offset))
+    return is_plain and all(digits_of(offset, Axis(n, extents[n])) for n in positions)
 
 
 class _Realiser:
@@ -307,10 +316,10 @@ class _Realiser:
 
     def _contract(self, stage: stages.Contract) -> None:
         extents = (*stage.shape, stage.depth)
-        left, right = (
-            self._operand(stage.origin, extents, stage.left, (1, 3)),
-            self._operand(stage.origin, extents, stage.right, (3, 2)),
-        )
+        left = self._resolved(stage.left)
+        if not _has_digits(left, extents, (1, 3)):
+            left = self._operand(stage.origin, extents, stage.left, (1, 3))
+        right = self._operand(stage.origin, extents, stage.right, (3, 2))
         blocking = choose_blocking(extents, left, right, self._machine)
         if blocking is Blocking.PACKED_ROWS:
             right = self._pack(stage.origin, right, extents)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.digits import digits_of
 from torchweft.ir.index import Axis, Index
 from torchweft.ir.loops import PANEL, Attention, Blocking, Matmul, Nest, Pack
 from torchweft.ir.stages import ATTENTION_AXES
@@ -23,7 +24,10 @@ def write_matmul(nest: Matmul) -> NestFunction:
     show = ValueWriter(nest, signature).index
     (fold,) = nest.stores
     left, right = fold.value.args
+    assert isinstance(left, ex.Load)
     _, rows, columns, depth = map(show, nest.extents)
+    walks = {n: digits_of(left.indices[0], Axis(n, nest.extents[n])) or [] for n in (1, 3)}
+    is_walked = any(len(digits) > 1 for digits in walks.values())
 
     def matrix(place: ex.Expr, *positions: int) -> str:
         assert isinstance(place, ex.Load)
@@ -31,11 +35,21 @@ def write_matmul(nest: Matmul) -> NestFunction:
         strides = [show(_stride(nest, place, position)) for position in positions]
         return ", ".join([f"{pointer} + ({show(offset)})", *strides])
 
+    def walked(place: ex.Load) -> str:
+        pointer, offset = signature.pointer(place)
+        origin = ex.Rewriter(dict(enumerate([ix.axes(nest.extents)[0], 0, 0, 0]))).index(offset)
+        parts = [f"{pointer} + ({show(origin)})"]
+        for position, digits in walks.items():
+            listed = ", ".join(f"{{{show(extent)}, {show(stride)}}}" for extent, stride in digits)
+            parts.append(f"(Walk){{i{position}, {len(digits)}, (Digit[]){{{listed}}}}}")
+        return ", ".join(parts)
+
     def gemm(m: str, n: str, k: str, accumulates: str = "0") -> str:
         is_packed = nest.blocking is Blocking.PACKED_ROWS
         b = f"{signature.pointer(right)[0]}" if is_packed else matrix(right, 3, 2)  # type: ignore[arg-type]
-        operands = f"{matrix(left, 1, 3)}, {b}, {matrix(fold.target, 1)}"
-        name = f"gemm{'_packed' * is_packed}_{fold.value.dtype}"
+        a = walked(left) if is_walked else matrix(left, 1, 3)
+        operands = f"{a}, {b}, {matrix(fold.target, 1)}"
+        name = f"gemm{'_walked' * is_walked}{'_packed' * is_packed}_{fold.value.dtype}"
         return f"{name}({m}, {n}, {k}, {operands}, {accumulates}, tile->workspace);"
 
     height = "tile->end - tile->begin"

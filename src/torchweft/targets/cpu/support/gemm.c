@@ -179,6 +179,18 @@ OUTLINED void pack_strips(int64_t m, int64_t k, Matrix a, Real *packed) {
     }
 }
 
+// The offsets of `count` steps of a walk. Only a carry out of the fastest digit takes a division.
+OUTLINED void list_offsets(const Walk *walk, int64_t first, int64_t count, int64_t *offsets) {
+    Digit fastest = walk->digits[0];
+    for (int64_t done = 0; done < count;) {
+        int64_t rest = walk->first + first + done, offset = 0;
+        int64_t stop = MIN(done + fastest.extent - rest % fastest.extent, count);
+        for (const Digit *digit = walk->digits; digit < walk->digits + walk->count; digit++)
+            offset += rest % digit->extent * digit->stride, rest /= digit->extent;
+        for (; done < stop; offset += fastest.stride) offsets[done++] = offset;
+    }
+}
+
 // ---- The register tile ----
 
 // Panel i of a block of b starts at `at + i * step`, and its rows are `row` apart.
@@ -193,16 +205,22 @@ typedef struct {
     Panels b;
     Matrix c;
     int accumulate;
+    const int64_t *row_offsets, *column_offsets; // of a walked a, in place of its strides
 } Strip;
 
 #define EACH_SUM(i, v) \
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
 
 // Computes a strip of c, one tile of rows x vectors for each panel.
-INLINED void sweep(int rows, int vectors, const Strip *strip) {
+INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
     const Real *panel = strip->b.at;
     Real *c = strip->c.at;
     int64_t k = strip->k, b_row = strip->b.row, c_row = strip->c.row;
+    const Real *starts[ROWS];
+    if (is_walked) UNROLLED for (int i = 0; i < rows; i++) {
+        starts[i] = strip->a.at + strip->row_offsets[i];
+        __asm__("" : "+r"(starts[i])); // or the compiler may add its parts again on every step
+    }
     for (Real *end = c + strip->n; c < end; c += PANEL, panel += strip->b.step) {
         // Given enough arithmetic to hide behind, a cold c arrives for free.
         if (k >= 64) EACH_SUM(i, v)
@@ -212,10 +230,12 @@ INLINED void sweep(int rows, int vectors, const Strip *strip) {
         EACH_SUM(i, v) sums[i][v] = (Vector){0};
         Matrix a = strip->a;
         const Real *b = panel;
+        const int64_t *offset = strip->column_offsets;
         int64_t left = k;
         do {
-            EACH_SUM(i, v) sums[i][v] += a.at[i * a.row] * vectors_at(b)[v];
-            a.at += a.col, b += b_row;
+            EACH_SUM(i, v)
+                sums[i][v] += (is_walked ? starts[i][*offset] : a.at[i * a.row]) * vectors_at(b)[v];
+            a.at += a.col, offset += is_walked, b += b_row;
         } while (--left);
 
         if (strip->accumulate) EACH_SUM(i, v) sums[i][v] += vectors_at(c + i * c_row)[v];
@@ -229,12 +249,18 @@ INLINED void sweep(int rows, int vectors, const Strip *strip) {
 #else
 #define EACH_TILE(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
 #endif
-#define DEFINE_SWEEP(rows, vectors) \
-    OUTLINED void sweep_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, strip); }
-#define LIST_SWEEP(rows, vectors) [rows][vectors] = sweep_##rows##x##vectors,
+#define DEFINE_SWEEP(rows, vectors)                                                                \
+    OUTLINED void sweep_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 0, strip); } \
+    OUTLINED void walk_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 1, strip); }
+#define LIST_SWEEP(rows, vectors) \
+    [rows][vectors] = {sweep_##rows##x##vectors, walk_##rows##x##vectors},
 
 EACH_TILE(DEFINE_SWEEP)
-static void (*const SWEEPS[ROWS + 1][VECTORS + 1])(const Strip *) = {EACH_TILE(LIST_SWEEP)};
+static void (*const SWEEPS[ROWS + 1][VECTORS + 1][2])(const Strip *) = {EACH_TILE(LIST_SWEEP)};
+
+INLINED void sweep_whole_vectors(int64_t rows, int64_t vectors, const Strip *strip) {
+    SWEEPS[rows][vectors][strip->column_offsets != 0](strip);
+}
 
 // Moves sums, whose rows are PANEL apart, to a part of c that is not whole vectors.
 INLINED void scatter(int64_t m, int64_t n, const Real *sums, Matrix c, int accumulate) {
@@ -254,18 +280,19 @@ INLINED void scatter(int64_t m, int64_t n, const Real *sums, Matrix c, int accum
 
 OUTLINED void sweep_through_buffer(int64_t rows, int64_t vectors, const Strip *strip) {
     _Alignas(64) Real sums[ROWS * PANEL];
-    Strip tile = {PANEL, strip->k, strip->a, strip->b, {sums, PANEL, 1}, 0};
+    Strip tile = *strip;
+    tile.n = PANEL, tile.c = (Matrix){sums, PANEL, 1}, tile.accumulate = 0;
     for (int64_t j = 0; j < strip->n; j += PANEL, tile.b.at += tile.b.step) {
-        SWEEPS[rows][vectors](&tile);
+        sweep_whole_vectors(rows, vectors, &tile);
         scatter(rows, MIN(strip->n - j, PANEL), sums, from(strip->c, 0, j), strip->accumulate);
     }
 }
 
 // The strip is either whole panels or less than one.
-INLINED void multiply_strip(int64_t rows, Strip *strip, Matrix a, Real *c) {
+INLINED void multiply_strip(int64_t rows, Strip *strip, Matrix a, const int64_t *offsets, Real *c) {
     int64_t vectors = MIN(divide_up(strip->n, LANES), VECTORS);
-    strip->a = a, strip->c.at = c;
-    if (strip->c.col == 1 && strip->n % LANES == 0) SWEEPS[rows][vectors](strip);
+    strip->a = a, strip->row_offsets = offsets, strip->c.at = c;
+    if (strip->c.col == 1 && strip->n % LANES == 0) sweep_whole_vectors(rows, vectors, strip);
     else sweep_through_buffer(rows, vectors, strip);
 }
 
@@ -276,6 +303,7 @@ typedef struct {
     Matrix a, b, c;
     int accumulate;
     Real *workspace; // a block of b, then a band of a
+    const Walk *walks; // of a's rows and of its columns, if it has them; its strides are then 0
 } Product;
 
 typedef enum { PACKED, TO_PACK, IN_PLACE } Source;
@@ -298,19 +326,23 @@ INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, i
         pack_panels(n, k, b, packed_b);
     }
 
-    Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p};
-    Strip edge = {n - whole, k, x->a, last, x->c, x->accumulate || p};
+    int64_t row_offsets[BAND + BAND / 2], column_offsets[DEPTH];
+    if (x->walks) list_offsets(&x->walks[1], p, k, column_offsets);
+    Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p, 0, x->walks ? column_offsets : 0};
+    Strip edge = body;
+    edge.n = n - whole, edge.b = last;
     for (int64_t top = 0, m; top < x->m; top += m) {
         m = x->m - top < BAND + BAND / 2 ? x->m - top : BAND;
         if (pack_a) pack_strips(m, k, from(x->a, top, p), packed_a);
+        if (x->walks) list_offsets(&x->walks[0], top, m, row_offsets);
         Real *packed_strip = packed_a;
         for (int64_t i = 0, rows; i < m; i += rows, packed_strip += k * PADDED_ROWS) {
             rows = strip_rows(m - i);
             Matrix a = pack_a ? (Matrix){packed_strip + i - padded_top(i, m), 1, PADDED_ROWS}
                               : from(x->a, top + i, p);
             Real *c = from(x->c, top + i, j).at;
-            if (body.n) multiply_strip(rows, &body, a, c);
-            if (edge.n) multiply_strip(rows, &edge, a, c + whole * x->c.col);
+            if (body.n) multiply_strip(rows, &body, a, row_offsets + i, c);
+            if (edge.n) multiply_strip(rows, &edge, a, row_offsets + i, c + whole * x->c.col);
         }
     }
 }
@@ -381,7 +413,7 @@ OUTLINED void multiply(const Product *x, Source source) {
     if (x->k == 0) {
         for (int64_t i = 0; i < x->m && !x->accumulate; i++)
             __builtin_memset(from(x->c, i, 0).at, 0, x->n * REAL_BYTES);
-    } else if (source == PACKED) multiply_blocks(x, PACKED);
+    } else if (source == PACKED || x->walks) multiply_blocks(x, source);
     else if (suits_dots(x)) multiply_by_dots(x);
     else if (suits_dots(&flipped)) multiply_by_dots(&flipped);
     else if (x->n <= FEW && x->m > x->n && x->a.row == 1) multiply_blocks(&flipped, TO_PACK);
@@ -409,4 +441,20 @@ void TYPED(gemm_packed)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t 
                  {c, c_row, 1}, accumulate, workspace};
     // A lone panel is also an ordinary matrix, which opens the narrow paths to it.
     multiply(&x, n <= FEW ? TO_PACK : PACKED);
+}
+
+void TYPED(gemm_walked)(int64_t m, int64_t n, int64_t k, const Real *a, Walk rows, Walk depth,
+                        const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
+                        int accumulate, void *workspace) {
+    Product x = {m, n, k, {(Real *)a}, {(Real *)b, b_row, b_col}, {c, c_row, 1},
+                 accumulate, workspace, (Walk[]){rows, depth}};
+    multiply(&x, TO_PACK);
+}
+
+void TYPED(gemm_walked_packed)(int64_t m, int64_t n, int64_t k, const Real *a, Walk rows,
+                               Walk depth, const Real *packed, Real *c, int64_t c_row,
+                               int accumulate, void *workspace) {
+    Product x = {m, n, k, {(Real *)a}, {(Real *)packed, round_up(n, LANES), 1}, {c, c_row, 1},
+                 accumulate, workspace, (Walk[]){rows, depth}};
+    multiply(&x, PACKED);
 }

@@ -4,11 +4,22 @@
 // gemm_pack_T    packs columns [first, last) of the k x n matrix b; first is a multiple of 64,
 //                last is one too or is n; `packed` holds k * roundup(n, 64) elements
 // gemm_packed_T  gemm_T with all of b packed beforehand
+// gemm_walked_T  and gemm_walked_packed_T: those two, with a[offset(rows, i) + offset(depth, p)]
 //
 // `workspace` is 2 * L2_BYTES bytes private to the thread. It and `packed` are 64-byte aligned.
 #pragma once
 
 #include <stdint.h>
+
+// offset(walk, i) writes first + i in a mixed radix, fastest digit first, and sums digit * stride.
+typedef struct {
+    int64_t extent, stride;
+} Digit;
+
+typedef struct {
+    int64_t first, count;
+    const Digit *digits;
+} Walk;
 
 #define DECLARE_GEMM(suffix, T)                                                                 \
     void gemm_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,              \
@@ -18,7 +29,13 @@
                             T *packed, int64_t first, int64_t last);                            \
     void gemm_packed_##suffix(int64_t m, int64_t n, int64_t k, const T *a, int64_t a_row,       \
                               int64_t a_col, const T *packed, T *c, int64_t c_row,              \
-                              int accumulate, void *workspace);
+                              int accumulate, void *workspace);                                 \
+    void gemm_walked_##suffix(int64_t m, int64_t n, int64_t k, const T *a, Walk rows,           \
+                              Walk depth, const T *b, int64_t b_row, int64_t b_col, T *c,       \
+                              int64_t c_row, int accumulate, void *workspace);                  \
+    void gemm_walked_packed_##suffix(int64_t m, int64_t n, int64_t k, const T *a, Walk rows,    \
+                                     Walk depth, const T *packed, T *c, int64_t c_row,          \
+                                     int accumulate, void *workspace);
 
 DECLARE_GEMM(f32, float)
 DECLARE_GEMM(f64, double)
