@@ -360,6 +360,8 @@ OUTLINED void multiply_blocks(const Product *x, Source source) {
         // With little reuse, stream a large b a few rows at a time.
         else if (x->m <= 2 * ROWS) source = IN_PLACE, depth = MIN(STREAMS * MIN(x->m, 4), depth);
     }
+    // A strip of walked columns takes a cache line for each step, and the next strip wants them.
+    if (x->walks && x->walks[1].digits->stride != 1) depth = DEPTH / 4;
     depth = even_step(x->k, depth, STREAMS);
     int64_t width = even_step(x->n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
     for (int64_t p = 0; p < x->k; p += depth)
