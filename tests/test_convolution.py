@@ -46,6 +46,31 @@ def test_transposed_convolutions():
     assert not check(transposed_convolutions()).fallbacks
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_convolutions_that_span_many_tiles(layout):
+    def images(*shape):
+        return torch.randn(shape, dtype=torch.float64).to(memory_format=layout).requires_grad_()
+
+    def twice(x, w):
+        return F.conv2d(F.conv2d(x, w, padding=1).tanh(), w, stride=2, padding=2, dilation=2)
+
+    weight = partial(leaf, dtype=torch.float64)
+    cases = [
+        (twice, images(7, 11, 23, 19), weight(11, 11, 3, 3)),
+        (partial(F.conv2d, padding=(2, 0)), images(1, 3, 61, 67), weight(21, 3, 5, 4)),
+        (partial(F.conv2d, padding=1), images(3, 70, 5, 6), weight(131, 70, 3, 3)),
+        (partial(F.conv2d, groups=3, stride=2), images(5, 12, 21, 17), weight(15, 4, 3, 2)),
+        (lambda x, w: F.conv2d(x[:, 1:, ::2].flip(3), w), images(6, 5, 30, 9), weight(2, 4, 2, 2)),
+    ]
+    assert not check(cases, 1e-9).fallbacks
+
+
+def test_a_convolution_stores_no_windows():
+    x, w = leaf(1, 16, 128, 128), leaf(16, 16, 7, 7)
+    windows_bytes = x.nbytes * 7 * 7
+    assert check([(partial(F.conv2d, padding=3), x, w)], 1e-3).arena_bytes < windows_bytes / 4
+
+
 def test_convolutions_in_float64():
     assert not check(convolutions(torch.float64)[1:5], 1e-10).fallbacks
 

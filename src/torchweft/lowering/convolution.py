@@ -22,6 +22,10 @@ from torchweft.lowering.windows import Windows, channels_first, channels_last, p
 aten = torch.ops.aten
 RULES = Rules()
 
+# Only a left operand is read in place, which leaves a weight's gradient transposed. With fewer
+# windows than this for each filter, copying the windows costs less than transposing it back.
+_WINDOWS_PER_FILTER = 16
+
 
 def _by_group(x: Value, groups: int) -> Value:
     """Splits the last dimension into groups, and puts the groups first."""
@@ -127,13 +131,16 @@ class _Convolution:
     def weight_gradient(self, grad: Value, x: Value, shape: Shape) -> Value:
         if self._is_depthwise(shape):
             terms = lazy(
-                Expr.__mul__, self._windows.gather_padded(x, self._b.stored), self._at_each_tap(grad)
+                Expr.__mul__,
+                self._windows.gather_padded(x, self._b.stored),
+                self._at_each_tap(grad),
             )
             total = self._b.reduce("add", terms, range(len(self._outer)))
             return total.permute([-1, *range(total.rank - 1)]).reshape(shape)
-        grad = _matrices(_by_group(grad, self._groups), self._rows)
-        transposed = contract(self._b, self._patches(x).permute([0, 2, 1]), grad)
-        return transposed.permute([0, 2, 1]).reshape(shape)
+        grad, patches = _matrices(_by_group(grad, self._groups), self._rows), self._patches(x)
+        if ix.hint(self._rows) < _WINDOWS_PER_FILTER * ix.hint(grad.shape[-1]):
+            return contract(self._b, grad.permute([0, 2, 1]), patches).reshape(shape)
+        return contract(self._b, patches.permute([0, 2, 1]), grad).permute([0, 2, 1]).reshape(shape)
 
 
 def _prepare(b: Builder, large: Shape, small: Shape, weight: Value, *settings: Any) -> _Convolution:
