@@ -216,7 +216,7 @@ def replace(index: Index, rule: Callable[[Atom], Index]) -> Index:
 
 
 def product(factors: Iterable[Index], start: Index = 1) -> Index:
-    return math.prod(factors, start=start)  # type: ignore[type-var]
+    return math.prod(factors, start=start)
 
 
 def total(parts: Iterable[Index]) -> Index:

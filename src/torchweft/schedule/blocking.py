@@ -18,10 +18,8 @@ def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -
     _, rows, columns, depth = map(ix.hint, extents)
     if extents[0] != 1:
         return Blocking.ROWS
-    width = left.dtype.bytes
-    left_is_transposed = step_of(left.indices[0], 1, rows - 1) < step_of(
-        left.indices[0], 3, depth - 1
-    )
+    width, (offset,) = left.dtype.bytes, left.indices
+    left_is_transposed = step_of(offset, 1, rows - 1) < step_of(offset, 3, depth - 1)
     is_deep = depth >= max(256 * machine.threads, 4 * min(rows, columns))
     is_small = rows * columns * width <= machine.l2_bytes // 2
     # Cut by depth it can follow the rows of its operands, which then need never be stored whole.
