@@ -89,7 +89,9 @@ def make_runner(entry: Entry) -> Callable[[list[Call]], list[Any]]:
     return run
 
 
-def observe(run: Callable[..., Any], calls: list[Call], widen: bool = False) -> dict[str, Any]:
+def observe(
+    run: Callable[..., Any], calls: list[Call], widen: bool = False, seed: int = 0
+) -> dict[str, Any]:
     def fresh(tensor: Tensor) -> Tensor:
         # Unlike clone, deepcopy keeps the strides, the offset and the rest of the storage.
         twin = copy.deepcopy(tensor.detach())
@@ -99,7 +101,7 @@ def observe(run: Callable[..., Any], calls: list[Call], widen: bool = False) -> 
     calls = tree_map_only(Tensor, fresh, calls)
     inputs = [leaf for leaf in tree_leaves(calls) if isinstance(leaf, Tensor)]
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     outputs = tree_leaves(run(calls))
     roots = [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]
     gradients = [None] * len(leaves)
@@ -150,10 +152,11 @@ def is_as_accurate(ours: Tensor, eager: Tensor, truth: Tensor) -> bool:
     return bool((agrees | ((ours - truth).abs() <= allowed)).all())
 
 
-def compare(entry: Entry, calls: list[Call], ours: dict[str, Any], is_random: bool) -> None:
+def compare(entry: Entry, calls: list[Call], ours: dict[str, Any]) -> None:
     run = make_runner(entry)
     eager = observe(run, calls)
     in_float64 = functools.cache(lambda: observe(run, calls, widen=True))
+    reseeded = functools.cache(lambda: observe(run, calls, seed=1))
     assert ours.keys() == eager.keys(), "the number of outputs differs"
     for name, expected in eager.items():
         actual = ours[name]
@@ -172,6 +175,7 @@ def compare(entry: Entry, calls: list[Call], ours: dict[str, Any], is_random: bo
         except AssertionError as error:
             # Random numbers differ between dtypes, so float64 has no opinion on them.
             with contextlib.suppress(RuntimeError, KeyError):
+                is_random = not expected.allclose(reseeded()[name], 0, 0, equal_nan=True)
                 if not is_random and is_as_accurate(actual, expected, in_float64()[name]):
                     continue
             raise AssertionError(f"{name}: {error}") from None
@@ -187,7 +191,7 @@ def attempt(entry: Entry, calls: list[Call], is_random: bool, backend: str) -> O
             compiled = torchweft.compile(make_runner(entry), **settings, **options)
         else:
             compiled = torch.compile(make_runner(entry), backend=backend, **settings)
-        compare(entry, calls, observe(compiled, calls), is_random)
+        compare(entry, calls, observe(compiled, calls))
     except Exception as error:
         cause = getattr(error, "inner_exception", error)
         return Outcome("failed", " ".join(f"{type(cause).__name__}: {cause}".split())[:200])

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.digits import digits_of
+from torchweft.ir.digits import Digit, digits_of
 from torchweft.ir.index import Axis, Index
 from torchweft.ir.loops import PANEL, Attention, Blocking, Matmul, Nest, Pack
 from torchweft.ir.stages import ATTENTION_AXES
@@ -19,6 +19,12 @@ def _stride(nest: Nest, place: ex.Load, position: int) -> Index:
     return ix.coefficient(place.indices[0], Axis(position, nest.extents[position]))
 
 
+def _digits(nest: Nest, place: ex.Load, position: int) -> list[Digit]:
+    digits = digits_of(place.indices[0], Axis(position, nest.extents[position]))
+    assert digits, "a product cannot walk its left operand"
+    return digits
+
+
 def write_matmul(nest: Matmul) -> NestFunction:
     signature = Signature()
     show = ValueWriter(nest, signature).index
@@ -26,7 +32,7 @@ def write_matmul(nest: Matmul) -> NestFunction:
     left, right = fold.value.args
     assert isinstance(left, ex.Load)
     _, rows, columns, depth = map(show, nest.extents)
-    walks = {n: digits_of(left.indices[0], Axis(n, nest.extents[n])) or [] for n in (1, 3)}
+    walks = {n: _digits(nest, left, n) for n in (1, 3)}
     is_walked = any(len(digits) > 1 for digits in walks.values())
 
     def matrix(place: ex.Expr, *positions: int) -> str:
