@@ -604,6 +604,16 @@ def test_pytorchs_own_export_with_a_subclass_and_with_an_unknown_descriptor():
         compile_joint(exported)
 
 
+def test_pytorchs_decomposition_of_attention_is_refused_since_its_gradients_are_wrong():
+    net, args = nn.TransformerEncoderLayer(8, 2, 16, 0.0), (torch.randn(5, 3, 8),)
+    table = dict(torch._decomp.core_aten_decompositions())
+    with pytest.raises(CaptureError, match=r"flash_attention.*Export again"):
+        compile_joint(by_pytorch(net, args, decompositions=table))
+    del table[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    eager, compiled = copy.deepcopy(net), compile_joint(by_pytorch(net, args, decompositions=table))
+    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args))
+
+
 def test_the_example_clips_each_layer_as_pytorch_does():
     example = runpy.run_path(Path(__file__).parents[1] / "examples" / "clip_by_layer.py")
     net, x = two_layers(), x_of()

@@ -15,7 +15,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.stages import ATTENTION_AXES, Attend, AttentionSettings, Given
-from torchweft.lowering.builder import Builder, Declined, Rules
+from torchweft.lowering.builder import Builder, Declined, Rules, require
 from torchweft.lowering.pointwise import log
 from torchweft.lowering.values import Value
 
@@ -110,6 +110,7 @@ def flash_attention_backward(
     b: Builder, grad: Value, q: Value, k: Value, v: Value, *rest: Any
 ) -> Any:
     out, total, drop, is_causal, bias, scale = rest
+    require(total.rank == 3)
     statistics = Value(
         (*total.shape, 2),
         total.dtype,

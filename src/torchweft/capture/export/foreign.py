@@ -94,6 +94,7 @@ def from_pytorch(exported: Any) -> Joint:
         for theirs, value in zip(described, values, strict=True)
         if theirs is not None or value is not None
     }
+    _refuse_half_decomposed_attention(nodes)
     _mark_phases(nodes)
     graph: Graph = returned.graph
     for descriptor, placeholder in inputs.items():
@@ -105,6 +106,19 @@ def from_pytorch(exported: Any) -> Joint:
     returned.args = (tuple(outputs.values()),)
     interface = _interface(exported, translate, inputs, outputs)
     return Joint(GraphModule(exported.graph_module, graph), [*inputs], [*outputs], interface)
+
+
+def _refuse_half_decomposed_attention(nodes: list[Node]) -> None:
+    """PyTorch's decomposition of the forward gives the weights in place of their logsumexp."""
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    for node in nodes:
+        given: Any = node.args[5] if node.target is backward and len(node.args) > 5 else None
+        if isinstance(given, Node) and getattr(given.meta.get("val"), "ndim", 3) != 3:
+            refuse(
+                node,
+                "would give wrong gradients, because its forward was decomposed and left it no "
+                "logsumexp. Export again without that operator among the decompositions",
+            )
 
 
 def _mark_phases(nodes: list[Node]) -> None:
