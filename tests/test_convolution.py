@@ -84,9 +84,9 @@ def test_bfloat16_convolutions_round_once():
 def test_windows_of_any_size_share_one_compilation():
     def cases(n, h, w):
         return [
-            (partial(F.conv2d, stride=2, padding=1), leaf(n, 3, h, w), leaf(6, 3, 3, 3)),
+            (lambda x, w: F.conv2d(x, w, None, 2, 1), leaf(n, 3, h, w), leaf(6, 3, 3, 3)),
             (F.conv2d, leaf(n, 3, h, w), leaf(6, 3, 3, 3)),
-            (partial(F.conv_transpose2d, stride=2), leaf(n, 3, h, w), leaf(3, 6, 3, 3)),
+            (lambda x, w: F.conv_transpose2d(x, w, None, 2), leaf(n, 3, h, w), leaf(3, 6, 3, 3)),
             (lambda x: F.max_pool2d(x, 3, 2, 1), leaf(n, 3, h, w)),
             (lambda x: F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), leaf(n, 3, h, w)),
         ]
@@ -95,6 +95,7 @@ def test_windows_of_any_size_share_one_compilation():
     for sizes in ((2, 9, 11), (5, 14, 8), (4, 7, 21)):
         report = together.check(cases(*sizes))
     assert report.compilations == 1
+    assert not report.fallbacks
 
 
 def with_ties(*shape):
