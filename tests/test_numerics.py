@@ -73,3 +73,15 @@ def test_a_long_float64_sum_loses_nothing_and_keeps_an_infinity():
     x = torch.full((3, 5000), 0.1, dtype=torch.float64)
     x[1, 7], x[2, :2] = torch.inf, 1.7e308
     assert torchweft.compile(lambda x: x.sum(1))(x).tolist() == [500, torch.inf, torch.inf]
+
+
+def test_batch_norm_honours_the_stride_of_its_weight():
+    def gradient(function, weight):
+        return torch.autograd.grad(function(x, weight), x, upstream)[0]
+
+    def norm(x, weight):
+        return F.batch_norm(x, None, None, weight, training=True)
+
+    x, upstream, weight = torch.randn(15, 7, requires_grad=True), torch.randn(15, 7), torch.rand(14)
+    expected = gradient(norm, weight[::2].contiguous())
+    torch.testing.assert_close(gradient(torchweft.compile(norm), weight[::2]), expected)

@@ -264,6 +264,8 @@ def channel_norm(draft):
     a = draft.pick(lambda value: value.is_float and value.rank > 1)
     weight, bias = (optional_operand(draft, a.sizes[1:2], a.tensor.dtype) for _ in range(2))
     if draw_flag(draft):
+        # Eager's backward ignores the weight's stride, and reads whatever lies beside it.
+        weight = None if weight is None else f"{weight}.contiguous()"
         return approximate(f"F.batch_norm({a}, None, None, {weight}, {bias}, True, eps=1e-3)")
     groups = draft.random.choice([1, 2, 3, 5, a.sizes[1]])
     return approximate(f"F.group_norm({a}, {groups}, {weight}, {bias}, eps=1e-3)")
