@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import timeit
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchweft.core.collector import collecting_nothing
 from torchweft.core.errors import WeftError
 
 # A value that two kernels compute must come out the same, and denormals count as in eager.
@@ -83,7 +83,8 @@ class CudaDriver(Driver):
         graph, pool = torch.cuda.CUDAGraph(), after and after.pool()
         stream = torch.cuda.Stream(self.device)
         # Other threads, such as a data loader's, go on using CUDA meanwhile.
-        with _collecting_nothing(), torch.cuda.graph(graph, pool, stream, "thread_local"):
+        # To destroy an old graph would ruin the one that is being recorded.
+        with collecting_nothing(), torch.cuda.graph(graph, pool, stream, "thread_local"):
             work()
         return graph
 
@@ -102,18 +103,6 @@ class CudaDriver(Driver):
         end.record(stream)
         end.synchronize()
         return start.elapsed_time(end) * 1e-3 / _TIMED_LAUNCHES
-
-
-@contextlib.contextmanager
-def _collecting_nothing() -> Iterator[None]:
-    """To destroy an old CUDA graph would ruin the one that is being recorded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _pinned_like(vector: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import logging
 import time
@@ -12,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchweft.core.collector import collecting_nothing
 from torchweft.core.progress import progress
 
 log = logging.getLogger("torchweft")
@@ -50,18 +50,6 @@ class Remark:
     text: str
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A compilation's objects live until it ends, so looking for dead cycles only wastes time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @dataclass
 class GraphRecord:
     number: int = field(default_factory=functools.partial(next, itertools.count()))
@@ -90,7 +78,8 @@ class GraphRecord:
             return f"Weft is compiling ({stage}) {subject}"
 
         self._stage_began = time.perf_counter()
-        with progress(describe), _without_collections():
+        # Its objects live until it ends, so looking for dead cycles would only waste time.
+        with progress(describe), collecting_nothing():
             yield
 
     def finish(self, stage: str) -> None:

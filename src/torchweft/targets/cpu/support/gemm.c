@@ -328,7 +328,8 @@ INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, i
 
     int64_t row_offsets[BAND + BAND / 2], column_offsets[DEPTH];
     if (x->walks) list_offsets(&x->walks[1], p, k, column_offsets);
-    Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p, 0, x->walks ? column_offsets : 0};
+    Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p,
+                  .column_offsets = x->walks ? column_offsets : 0};
     Strip edge = body;
     edge.n = n - whole, edge.b = last;
     for (int64_t top = 0, m; top < x->m; top += m) {
