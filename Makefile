@@ -6,8 +6,9 @@ INSTALLED := .venv/.installed
 
 .PHONY: test test-gpu cubins lint demo bench conformance fuzz sanitize operators
 
+# Two workers share the cores, so neither's idle threads may spin.
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
 test-gpu:

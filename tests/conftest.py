@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,11 @@ def pytest_configure(config):
     environment.setenv("TORCHWEFT_CACHE_DIR", cache.name)
     config.add_cleanup(cache.cleanup)
     config.add_cleanup(environment.undo)
+
+
+def pytest_collection_finish():
+    """The imports leave many objects, which every full collection would walk again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
