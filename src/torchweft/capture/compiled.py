@@ -20,6 +20,7 @@ from torchweft.capture.batches import Gradients
 from torchweft.capture.derivative import Replayable, Signature
 from torchweft.capture.joint import Argument, Function, trace_joint
 from torchweft.capture.overlap import OverlapCheck
+from torchweft.capture.saved import as_saved, layouts_of
 from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
@@ -140,12 +141,13 @@ class CompiledFunction:
         for n in joint.written_inside:
             originals[n] = args[n].clone()
         outputs, slab = self._forward(inputs, values)
-        ctx.save_for_backward(
-            slab,
+        saved = [
             *[inputs[n] for n in parts.kept_inputs],
             *[outputs[n] for n in parts.kept_outputs],
             *outputs[joint.output_count :],
-        )
+        ]
+        ctx.save_for_backward(slab, *saved)
+        ctx.layouts = layouts_of(saved)
         # Only a higher derivative needs these, and only it should mind if they change.
         ctx.originals = (
             originals + outputs[joint.output_count - joint.remembered : joint.output_count]
@@ -161,7 +163,7 @@ class CompiledFunction:
         return tuple(results)
 
     def backward(self, ctx: Any, given: Gradients) -> Gradients:
-        gradients = self._gradients(ctx, ctx.saved_tensors, given)
+        gradients = self._gradients(ctx, as_saved(ctx.saved_tensors, ctx.layouts), given)
         if not private.backward_keeps_graph():
             ctx.originals = None
         return gradients
