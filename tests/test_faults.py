@@ -156,7 +156,6 @@ def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c):
 
 
 @pytest.mark.parametrize("door", DOORS)
-@torch._dynamo.config.patch(allow_rnn=False)  # Ctrl-C on the way into `__exit__` leaves it on.
 def test_ctrl_c_in_any_of_wefts_functions_in_training_leaves_a_usable_model(door):
     job = Job(door)
     job.train()
@@ -187,6 +186,7 @@ def test_ctrl_c_in_any_of_wefts_functions_in_training_leaves_a_usable_model(door
         finally:
             sys.settrace(previous)
         assert raised == bool(fired)
+        assert not torch._dynamo.config.allow_rnn
         if not fired:
             break
         job.goes_on_like_eager()

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from torchweft.capture import in_place
 from torchweft.capture.scope import ScopedBackend, under_autocast
+from torchweft.capture.settings import optimize
 from torchweft.capture.step.compiled import CompiledStep
 from torchweft.capture.wrapper import keep_names
 from torchweft.core import private
@@ -35,7 +37,7 @@ def compile(
     parsed = Options.parse(options)
     name = getattr(fn_or_module, "__name__", type(fn_or_module).__name__)
     backend = ScopedBackend(dataclasses.replace(parsed, precision=None), name)
-    compiled = private.optimize(backend, nopython=fullgraph, dynamic=dynamic)(fn_or_module)
+    compiled = optimize(backend, nopython=fullgraph, dynamic=dynamic)(fn_or_module)
     if compiled is fn_or_module:  # TORCHDYNAMO_DISABLE is set.
         backend.warn_if_nothing_was_compiled()
     if parsed.autocast_type:
@@ -73,9 +75,12 @@ def _compilations(compiled: Any) -> list[Compilation]:
     if isinstance(compiled, CompiledStep):
         return compiled._compilations
     backend = getattr(compiled, _RECORDS, None)
+    if backend is None and in_place.is_compiled(compiled):
+        return in_place.compilations_of(compiled)
     if backend is None:
         raise TypeError(
-            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step. "
+            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step, and "
+            'is no module on which compile(backend="weft") was called. '
             "For what torch.compile compiled, call explain() with no argument."
         )
     return backend.compilations

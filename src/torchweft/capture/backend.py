@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from torchweft.capture import dynamo, pieces
+from torchweft.capture import dynamo, formulas, in_place, pieces
 from torchweft.capture.compiled import CompiledFunction, InputsOverlap
 from torchweft.capture.joint import Argument
 from torchweft.capture.repairs import repair
@@ -42,7 +42,10 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(backend="weft")` calls."""
-    return Backend(Options.parse({"mode": mode, **(options or {})}))(graph, inputs)
+    compiler = Backend(Options.parse({"mode": mode, **(options or {})}))
+    compiled = compiler(graph, inputs)
+    in_place.note(compiler.compilations)
+    return compiled
 
 
 class Backend:
@@ -61,6 +64,7 @@ class Backend:
         compilation.forward.seconds["dynamo"] = dynamo.seconds_so_far()
         self.compilations.append(compilation)
         registry().compilations.append(compilation)
+        dynamo.guard_against_new_hooks()
         with compilation.forward.compiling(compilation.line):
             repair(graph)
             return self._compile_whole(graph, inputs, compilation)
@@ -158,8 +162,7 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
         )
         if not is_plain and not private.is_traceable_wrapper_subclass(real):
             raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
-        numbers = [_number_of(user) for user in node.users]
-        number = next((n for n in numbers if n is not None), None)
+        number = _number_in(node)
         arguments.append(Argument(example, real.requires_grad, real.is_leaf, number))
         if _hinted_layout(example) != _hinted_layout(real):
             raise Untraceable("the shape or the strides of an input are changed")
@@ -173,6 +176,18 @@ def _hinted_layout(tensor: Tensor) -> list[Any]:
     return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
 
 
+def _number_in(placeholder: Node) -> Any:
+    """The number that an input stands for, even if only an inner graph reads it."""
+    memo = getattr(placeholder.meta.get("example_value"), "item_memo", None)
+    if isinstance(memo, torch.SymFloat) and _has_hint(memo):
+        return memo
+    return next((n for n in map(_number_of, placeholder.users) if n is not None), None)
+
+
+def _has_hint(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint()
+
+
 def _number_of(node: Node) -> Any:
     """The number that this node reads from an input, if Dynamo's guards know it by a symbol.
 
@@ -180,8 +195,7 @@ def _number_of(node: Node) -> Any:
     """
     value = node.meta.get("example_value")
     reads_input = node.target == "item" and [x.op for x in node.all_input_nodes] == ["placeholder"]
-    is_symbol = isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint()
-    return value if reads_input and is_symbol else None
+    return value if reads_input and _has_hint(value) else None
 
 
 class _Program:
@@ -238,6 +252,9 @@ class _Interpreter(Interpreter):
         if target is not checkpoint:
             if reason := pieces.why_in_pytorch(target, args, kwargs):
                 raise Untraceable(reason)
-            return super().call_function(target, args, kwargs)
+            result = super().call_function(target, args, kwargs)
+            if reason := formulas.why_not_traced(target, result):
+                raise Untraceable(reason)
+            return result
         with self._tracer.checkpoint():
             return _Interpreter(args[0], self._tracer).run(*args[1:])

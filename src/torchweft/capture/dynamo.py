@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import eval_frame, utils
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx import GraphModule
 
 from torchweft.core import private
@@ -38,6 +39,14 @@ def frame() -> CodeType | None:
     """The code that is being compiled."""
     context = private.TracingContext.try_get()
     return context.traced_code[0] if context and context.traced_code else None
+
+
+def guard_against_new_hooks() -> None:
+    """Dynamo notes each module that has no hooks, but by default never checks that again."""
+    context = private.TracingContext.try_get()
+    for guard in list(context.guards_context.dynamo_guards) if context else ():
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
 
 
 def first_call() -> str:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torchweft.capture import recurrent
+from torchweft.capture import formulas, recurrent
 from torchweft.core import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, deferred_evaluator, frozen
 
@@ -63,7 +63,8 @@ def reason_for(node: Node) -> str | None:
     if node.target is operator.getitem and isinstance(node.args[0], Node):
         source = node.args[0]
         return reason_for(source) if isinstance(example_of(source), tuple | list) else None
-    return why_in_pytorch(node.target, map_arg(node.args, example_of), node.kwargs)
+    reason = why_in_pytorch(node.target, map_arg(node.args, example_of), node.kwargs)
+    return reason or formulas.why_not_traced(node.target, example_of(node))
 
 
 def can_be_cut(module: GraphModule) -> bool:

@@ -11,6 +11,7 @@ from torchweft.core import private
 
 def repair(module: GraphModule) -> None:
     backwards = set()
+    _assign_data_as_eager_does(module)
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             # Run in PyTorch, the tag would draw new random numbers when it recomputes.
@@ -21,6 +22,21 @@ def repair(module: GraphModule) -> None:
     for backward in backwards:
         _follow_grad_mode(backward)
     module.recompile()
+
+
+def _assign_data_as_eager_does(module: GraphModule) -> None:
+    """Dynamo spells `x.data = y` with `set_`, which gives a leaf a new place for its gradient."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.Tensor.set_):
+        for user in list(node.users):
+            if getattr(user.target, "__name__", "") == "_lower_version_count_by_1":
+                user.replace_all_uses_with(node)
+                module.graph.erase_node(user)
+                node.target = _assign_data
+
+
+def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    tensor.data = data
+    return tensor
 
 
 def _follow_grad_mode(backward: GraphModule) -> None:

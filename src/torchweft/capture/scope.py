@@ -14,7 +14,6 @@ import torch
 from torchweft.capture import dynamo
 from torchweft.capture.backend import Backend
 from torchweft.capture.step.origins import Author, author_of_file
-from torchweft.core import private
 from torchweft.core.devices import autocast
 from torchweft.core.options import Options
 from torchweft.core.records import Remark
@@ -63,10 +62,9 @@ class _Call:
         self._backend = backend
 
     def __enter__(self) -> None:
-        self._journal, self._restore = dynamo.Journal(), private.allow_rnn()
+        self._journal = dynamo.Journal()
 
     def __exit__(self, *error: Any) -> None:
-        self._restore()
         backend = self._backend
         backend.graph_breaks.update(dict.fromkeys(self._journal.graph_breaks()))
         if not backend.has_been_called and dynamo.is_wanted() and not _is_raising():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import LocalSource
 from torch._functorch.autograd_function import autograd_function_apply
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
@@ -50,8 +50,6 @@ set_versions = torch._C._autograd._unsafe_set_version_counter
 GlobalStateGuard = torch._C._dynamo.guards.GlobalStateGuard
 TensorGuards = torch._C._dynamo.guards.TensorGuards
 optimize = torch._dynamo.optimize
-allow_rnn = torch._dynamo.config._make_closure_patcher(allow_rnn=True)
-"""Lets Dynamo trace recurrent layers, until the function that it returns is called."""
 set_grad_enabled = torch._C._set_grad_enabled
 functorch = torch._C._functorch
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -113,6 +111,7 @@ __all__ = [
     "int_oo",
     "is_traceable_wrapper_subclass",
     "maybe_to_fake_obj",
+    "no_python_dispatcher",
     "suggest_memory_format",
     "unset_fake_temporarily",
 ]

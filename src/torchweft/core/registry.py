@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torchweft.core.records import Compilation
 
@@ -16,6 +17,8 @@ class Registry:
     """For `explain()`."""
     lowerings: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     """From `register_lowering`."""
+    by_module: WeakKeyDictionary[Any, list[Compilation]] = field(default_factory=WeakKeyDictionary)
+    """For `explain(module)`, after `module.compile(backend="weft")`."""
 
 
 @functools.cache
