@@ -1,12 +1,18 @@
 """Symbolic sizes and numbers, and control flow that depends on data."""
 
 import functools
+import math
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from comparisons import calls, compare, leaf
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+import torchweft
+from torchweft.core.symbolic import evaluator, names_in
 
 reading_values = functools.partial(
     torch._dynamo.config.patch, capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True
@@ -84,3 +90,48 @@ def test_flex_attention():
         return flex_attention(x.sin(), x, x, lambda score, b, h, i, j: score + i - j).cos()
 
     assert compare(calls(fn, lambda: [torch.randn(1, 2, 8, 16)])).kernels
+
+
+def test_floats_that_only_an_inner_graph_reads_may_vary():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, holder):
+            ctx.slope = holder.slope
+            return x * holder.gain
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.slope, None
+
+    def inner(x):
+        return x.sin() * holder.scale + holder.shift
+
+    def model(x):
+        y = checkpoint(lambda x: checkpoint(inner, x, use_reentrant=False), x, use_reentrant=False)
+        return Scale.apply(y, holder) * 2
+
+    holder = torch.nn.Module()
+    compiled = torchweft.compile(model, dynamic=True)
+    for rows in (3, 5):
+        holder.scale, holder.shift, holder.gain, holder.slope = (n / rows for n in (1, 2, 4, 7))
+        x = torch.randn(rows, 4, requires_grad=True)
+        found, expected = ((y := f(x), torch.autograd.grad(y.sum(), x)) for f in (compiled, model))
+        torch.testing.assert_close(found, expected)
+    report = torchweft.explain(compiled)
+    assert report.compilations == 1 and not report.fallbacks
+
+
+def test_each_function_of_a_size_can_be_evaluated():
+    n = sympy.Symbol("n", integer=True, positive=True)
+    for name in ("exp", "log", "asinh", "sqrt", "tanh"):
+        expr = getattr(torch.utils._sympy.functions, f"OpaqueUnaryFn_{name}")(n)
+        assert names_in(expr) == {"n"}
+        assert evaluator(expr)({"n": 3}) == getattr(math, name)(3)
+
+
+@pytest.mark.filterwarnings("ignore:Weft compiled nothing")
+def test_a_graph_with_a_symbol_that_no_input_binds_runs_in_pytorch(monkeypatch):
+    monkeypatch.setattr(torchweft.capture.joint, "_binders", lambda *_: {})
+    compiled, x = torchweft.compile(lambda x: x * x.shape[0], dynamic=True), torch.randn(3)
+    torch.testing.assert_close(compiled(x), x * 3)
+    assert "cannot be computed from the inputs" in torchweft.explain(compiled).fallbacks[0]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchweft.capture import recurrent
+from torchweft.capture import recurrent, resampling
+from torchweft.core import private
 from torchweft.core.devices import uses_triton
 
 _DROPOUTS = (
@@ -16,6 +17,12 @@ _DROPOUTS = (
     torch.dropout,
     torch.ops.aten.dropout,
     torch.ops.aten.dropout.default,
+)
+# Under the Python dispatcher, these would be other formulas, which differ at infinities and NaN.
+_KEPT_WHOLE = (
+    torch.nn.functional.softshrink,
+    torch.nn.functional.multi_margin_loss,
+    torch.nn.functional.multilabel_margin_loss,
 )
 
 
@@ -32,6 +39,11 @@ class EagerComposites(TorchFunctionMode):
             return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
         if func in recurrent.FUSED_ON_A_GPU and not kwargs and uses_triton(args[0].device):
             return recurrent.stepped(recurrent.FUSED_ON_A_GPU[func], *args)
+        if (resized := resampling.as_in_eager(func, args, kwargs)) is not None:
+            return resized
+        if func in _KEPT_WHOLE:
+            with private.no_python_dispatcher():
+                return func(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _dropout(

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torchweft.capture import subclasses
+from torchweft.capture import shape_functions, subclasses
 from torchweft.capture.aliasing import Storage, geometry
 from torchweft.capture.boundary import Boundary, Result, Take, Written, plain_results
 from torchweft.capture.subclasses import Assembler
+from torchweft.capture.symbols import require_bound
 from torchweft.capture.tracing import Tracer, reach_of
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
@@ -102,6 +103,8 @@ class Before:
                 raise Untraceable("an expanded input is written to")
         if tensor.requires_grad != (self.edge is not None) and not self.is_written:
             raise Untraceable("requires_grad of an input is changed")
+        if self.edge and tensor.is_leaf and Before.of(tensor, tracer).edge != self.edge:
+            raise Untraceable("a leaf that needs a gradient is given to set_")
 
     @property
     def is_written(self) -> bool:
@@ -111,7 +114,10 @@ class Before:
 def _stand_in(tracer: Tracer, argument: Argument) -> Any:
     example = argument.example
     if isinstance(example, Tensor):
-        return tracer.stand_in(example, "input", argument.requires_grad, argument.is_leaf)
+        fake: Any = tracer.stand_in(example, "input", argument.requires_grad, argument.is_leaf)
+        if isinstance(argument.number, torch.SymFloat):
+            fake.item_memo = argument.number  # What `item` gives, in a Function's graphs too.
+        return fake
     if isinstance(example, private.FakeScriptObject):
         tracer.recorder.add_input(example)
     return example
@@ -214,9 +220,10 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         ]
         roots = [storage and storage.root for storage in flat_storages]
         edges = [before[n].edge for n in differentiated]
-        tangents, gradients = trace_backward(
-            tracer, [boundary.tensors[n] for n in differentiable], edges
-        )
+        with shape_functions.failures_as_untraceable():
+            tangents, gradients = trace_backward(
+                tracer, [boundary.tensors[n] for n in differentiable], edges
+            )
         if roots != [storage and storage.root for storage in flat_storages]:
             raise Untraceable("the backward writes to an input")
     if any(
@@ -231,8 +238,10 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     binders = _binders(flat, arguments)
     is_taken = [isinstance(x, Tensor | private.FakeScriptObject) for x in flat]
     graph_arguments = [n for n in range(len(flat)) if is_taken[n]]
+    graph = tracer.finish([*output_nodes, *remembered, *gradient_nodes], set(binders))
+    require_bound(graph, outputs, set(binders))
     return Joint(
-        graph=tracer.finish([*output_nodes, *remembered, *gradient_nodes], set(binders)),
+        graph=graph,
         output_count=len(output_nodes) + len(remembered),
         remembered=len(remembered),
         constants=[real for real, _ in recorder.lifted.values()],

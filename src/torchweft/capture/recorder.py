@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
-from torchweft.capture import schemas
+from torchweft.capture import schemas, shape_functions
 from torchweft.capture.aliasing import Storages, geometry
 from torchweft.capture.effects import Effects, tensor_nodes
 from torchweft.capture.layouts import as_in_eager
@@ -168,7 +168,7 @@ class Recorder(private.TorchDispatchMode):
         if decomposition and (
             is_needed or all(element_type(TensorType.of(t)) for t in tensors_in(args))
         ):
-            expected = as_in_eager(op, args, op(*args, **kwargs))
+            expected = as_in_eager(op, args, shape_functions.of(op)(*args, **kwargs))
             with self:
                 found = decomposition(*args, **kwargs)
             if found is not NotImplemented:
@@ -205,7 +205,7 @@ class Recorder(private.TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:
-            result = as_in_eager(op, args, op(*args, **kwargs))
+            result = as_in_eager(op, args, shape_functions.of(op)(*args, **kwargs))
         except ZeroDivisionError as error:
             raise Untraceable(f"PyTorch cannot trace {op} on an empty tensor") from error
         is_effect = schemas.is_effect(op, args, kwargs)

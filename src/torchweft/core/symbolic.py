@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import builtins
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import sympy
@@ -18,6 +21,7 @@ Values = dict[str, Any]
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SEED = sympy.Symbol("seed", integer=True)
+_GLOBALS = MappingProxyType({"math": math, "torch": torch, "inf": math.inf, "nan": math.nan})
 
 
 def frozen(number: Any) -> Any:
@@ -37,11 +41,22 @@ class _Printer(PythonPrinter):
     def _print_Float(self, expr: sympy.Expr) -> str:
         return repr(float(expr))  # sympy's own text stops at 15 digits.
 
+    def _print_Function(self, expr: sympy.Expr) -> str:
+        """PyTorch's printer leaves some of its own functions, such as `exp`, as unknown names."""
+        return super()._print_Function(expr).replace("OpaqueUnaryFn_", "math.")
+
 
 def python_source(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({''.join(f'{python_source(item)}, ' for item in value)})"
     return _Printer().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
+
+
+def names_in(expr: sympy.Basic) -> set[str]:
+    """The names that must have a value for `expr` to be evaluated."""
+    nodes = ast.walk(ast.parse(python_source(expr), mode="eval"))
+    names = {node.id for node in nodes if isinstance(node, ast.Name)}
+    return names - _GLOBALS.keys() - vars(builtins).keys()
 
 
 def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
@@ -67,6 +82,4 @@ def _compiled(source: str) -> Callable[[Mapping[str, Any]], Any]:
     if not code.co_names:
         constant = eval(code)
         return lambda values: constant
-    return functools.partial(
-        eval, code, {"math": math, "torch": torch, "inf": math.inf, "nan": math.nan}
-    )
+    return functools.partial(eval, code, dict(_GLOBALS))

@@ -1,0 +1,119 @@
+"""Interpolation at infinities and NaN, and operators that PyTorch cannot trace at varying sizes."""
+
+import functools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from against_eager import Together, check, leaf
+
+RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+def masked(*shape):
+    x = torch.randn(shape)
+    x[..., shape[-1] // 2 :] = -math.inf
+    x[0, 0].view(-1)[0], x[0, 1].view(-1)[1] = math.inf, math.nan
+    return x.requires_grad_()
+
+
+def test_every_mode_keeps_infinities_and_nan_where_eager_does():
+    cases = []
+    for mode, rank in RANKS.items():
+        x = masked(1, 2, *[6] * rank)
+        for how in (
+            {"size": 6},
+            {"size": 11, "align_corners": True},
+            {"scale_factor": 3},
+            {"scale_factor": 0.7},
+            {"scale_factor": (1.3,) * rank, "recompute_scale_factor": True},
+        ):
+            cases.append((functools.partial(F.interpolate, mode=mode, **how), x))
+    image = masked(1, 2, 6, 6)
+    for mode in ("nearest", "nearest-exact", "area"):
+        cases.append((functools.partial(F.interpolate, size=(4, 9), mode=mode), image))
+    for mode in ("bilinear", "bicubic"):
+        cases.append((functools.partial(F.interpolate, size=4, mode=mode, antialias=True), image))
+        grid = torch.rand(1, 3, 3, 2) * 2 - 1
+        cases.append((functools.partial(F.grid_sample, mode=mode, align_corners=True), image, grid))
+    cases += [
+        (nn_bilinear, image.detach().contiguous(memory_format=torch.channels_last)),
+        (lambda x: torch._C._nn.upsample_bilinear2d(x, None, False, [2.0, 2.0]), image),
+        (lambda x: torch.ops.aten.upsample_bicubic2d(x, [9, 9], False), image),
+    ]
+    check(cases)
+
+
+nn_bilinear = torch.nn.UpsamplingBilinear2d(scale_factor=2)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_pytorch_traces_by_other_formulas_agrees_at_infinities_and_nan(dynamic):
+    x = torch.tensor([[1, -math.inf, 0.2], [math.inf, 0.5, 2], [0.1, math.nan, 3]])
+    x, classes = x.requires_grad_(), torch.tensor([0, 0, 2])
+    labels = torch.tensor([[0, -1, 0], [0, 2, -1], [2, -1, 0]])
+    report = check(
+        [
+            (F.hardshrink, x),
+            (F.softshrink, x),
+            (functools.partial(F.multi_margin_loss, reduction="none"), x, classes),
+            (functools.partial(F.multilabel_margin_loss, reduction="none"), x, labels),
+        ],
+        dynamic=dynamic,
+    )
+    assert all(name.startswith("aten.multi") for name in report.fallbacks), report.fallbacks
+
+
+def test_resizing_to_varying_sizes_compiles_once_and_leaves_only_itself_to_pytorch():
+    def resize(x, like, **how):
+        return F.interpolate(x, like.shape, **how).tanh()
+
+    smoothly = functools.partial(resize, antialias=True)
+
+    def cases(n):
+        return [
+            *(
+                (functools.partial(resize, mode=mode), leaf(2, 3, *[n] * k), leaf(*[n + 5] * k))
+                for mode, k in RANKS.items()
+            ),
+            *(
+                (functools.partial(smoothly, mode=m), leaf(2, 3, n, n), leaf(n + 5, 2))
+                for m in ("bilinear", "bicubic")
+            ),
+            (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), leaf(2, 3, n, n)),
+        ]
+
+    together = Together(cases(4), dynamic=True)
+    report = [together.check(cases(n)) for n in (4, 7)][-1]
+    assert report.compilations == 1 and report.kernels
+    assert all(name.startswith("aten.") and "upsample" in name for name in report.fallbacks)
+
+
+def test_fractional_pooling_of_varying_volumes_leaves_only_itself_to_pytorch():
+    def pool(x, samples):
+        return F.fractional_max_pool3d(x, 2, 3, _random_samples=samples).tanh()
+
+    report = check([(pool, leaf(2, 2, 7, 6, 5), torch.rand(2, 2, 3))], dynamic=True)
+    assert report.kernels and all(name.startswith("aten.frac") for name in report.fallbacks)
+
+
+@torch.library.custom_op("resampling::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+@torch.library.custom_op("resampling::twice_back", mutates_args=())
+def twice_back(grad: torch.Tensor) -> torch.Tensor:
+    """It has no shape function."""
+    return grad * 2
+
+
+twice.register_fake(torch.empty_like)
+twice.register_autograd(lambda ctx, grad: twice_back(grad))
+
+
+@pytest.mark.filterwarnings("ignore:Weft compiled nothing")
+def test_a_backward_that_pytorch_cannot_trace_runs_in_pytorch():
+    (entry,) = check([(lambda x: twice(x).sin(), leaf(3))]).fallbacks
+    assert "PyTorch cannot trace its backward" in entry and "twice_back" in entry
