@@ -17,18 +17,18 @@ from torchweft.lowering.calls import with_strides
 from torchweft.schedule.memory import ALIGNMENT
 
 _kind_of = operator.attrgetter("shape", "dtype", "device")
-Layouts = list[tuple[Any, tuple[int, ...]]]
+Layouts = tuple[list[Any], list[tuple[int, ...]]]
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
-    return [(_kind_of(tensor), tensor.stride()) for tensor in tensors]
+    return [*map(_kind_of, tensors)], [*map(Tensor.stride, tensors)]
 
 
 def as_saved(unpacked: Sequence[Any], layouts: Layouts) -> list[Any]:
-    """`unpacked` is the slab or None, and then a tensor for each layout."""
+    """`unpacked` is the slab or None, and then the tensors whose `layouts` were taken."""
     slab, *tensors = unpacked
     if layouts_of(tensors) != layouts or any(map(Tensor.is_neg, tensors)):
-        tensors = [_restored(x, *layout) for x, layout in zip(tensors, layouts, strict=True)]
+        tensors = [_restored(*each) for each in zip(tensors, *layouts, strict=True)]
     return [slab if slab is None else _as_slab(slab), *tensors]
 
 
