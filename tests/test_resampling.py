@@ -38,14 +38,20 @@ def test_every_mode_keeps_infinities_and_nan_where_eager_does():
         grid = torch.rand(1, 3, 3, 2) * 2 - 1
         cases.append((functools.partial(F.grid_sample, mode=mode, align_corners=True), image, grid))
     cases += [
-        (nn_bilinear, image.detach().contiguous(memory_format=torch.channels_last)),
+        (torch.nn.UpsamplingBilinear2d(9), image.contiguous(memory_format=torch.channels_last)),
         (lambda x: torch._C._nn.upsample_bilinear2d(x, None, False, [2.0, 2.0]), image),
         (lambda x: torch.ops.aten.upsample_bicubic2d(x, [9, 9], False), image),
     ]
     check(cases)
 
 
-nn_bilinear = torch.nn.UpsamplingBilinear2d(scale_factor=2)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_nearest_scale_that_is_almost_whole_picks_what_eager_picks(dynamic):
+    def resize(x):
+        return [F.interpolate(x, scale_factor=scale) + 1 for scale in (1.1, 2.1)]
+
+    report = check([(resize, leaf(2, 3, *[7] * rank)) for rank in (1, 2, 3)], dynamic=dynamic)
+    assert all(name.startswith("aten.upsample_nearest") for name in report.fallbacks)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
-from torchweft.capture import schemas, shape_functions
+from torchweft.capture import resampling, schemas, shape_functions
 from torchweft.capture.aliasing import Storages, geometry
 from torchweft.capture.effects import Effects, tensor_nodes
 from torchweft.capture.layouts import as_in_eager
@@ -157,6 +157,8 @@ class Recorder(private.TorchDispatchMode):
 
     def _rewritten(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result of recording the operator as others, or `NotImplemented`."""
+        if resampling.is_left_whole(op, args):
+            return NotImplemented
         if op.namespace == "aten" and op.__name__.startswith("_foreach_"):
             with self:
                 return one_by_one(op, args, kwargs)

@@ -15,7 +15,8 @@ from torchweft.core.errors import Untraceable, WeftError
 aten = torch.ops.aten
 _RESAMPLERS = """
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d
 """
 
 
