@@ -1,7 +1,11 @@
 """Random programs do the same compiled as in eager. `make fuzz` runs many more."""
 
+import sys
+from unittest import mock
+
 import pytest
 import torch
+from programs import __main__ as command
 from programs.compare import check_program
 from programs.draft import PRELUDE
 from programs.generate import draw_program
@@ -26,6 +30,37 @@ def test_a_random_program_does_the_same_as_eager(seed):
 
 def test_a_seed_names_one_program():
     assert draw_program(3) == draw_program(3) != draw_program(4)
+
+
+def crashing(graph, inputs):
+    raise RuntimeError("a fault of the backend")
+
+
+def doubling(graph, inputs):
+    return lambda *args: [output * 2 for output in graph(*args)]
+
+
+@pytest.mark.parametrize(
+    ("source", "backend", "status", "last_line"),
+    [
+        (EXAMPLE.replace("x0[1:]", "(x0 > 0) >> 1"), crashing, 0, "seeds that Dynamo rejects"),
+        (EXAMPLE, crashing, 1, "failing seeds: 0"),
+        (EXAMPLE, doubling, 1, "failing seeds: 0"),
+    ],
+    ids=["rejected", "crashing", "wrong"],
+)
+def test_the_command_fails_only_for_a_backend(
+    source, backend, status, last_line, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "argv", ["programs", "--count=1"])
+    arguments = command.parse_arguments()
+    arguments.backend = backend
+    monkeypatch.setattr(command, "parse_arguments", lambda: arguments)
+    monkeypatch.setattr(command, "draw_program", lambda seed: source)
+    monkeypatch.setattr(command, "faulthandler", mock.Mock())  # pytest has its own use for it.
+    monkeypatch.setattr(command.Worker, "call", lambda _, function, *args: function(*args))
+    assert command.main() == status
+    assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)
 
 
 def with_wrong_slope(tensor):

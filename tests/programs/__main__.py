@@ -8,12 +8,21 @@ import traceback
 import warnings
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
+
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException
 
 from programs.compare import check_program
 from programs.generate import draw_program
 
 PROGRAM_SECONDS = 300
 BASELINE = "aot_eager"
+
+
+class Failure(NamedTuple):
+    text: str
+    rejection: str = ""
+    """Dynamo's reason, if it gave up before it called the backend."""
 
 
 class Worker:
@@ -35,7 +44,7 @@ class Worker:
         try:
             return self.call(find_failure, source, backend)
         except BrokenProcessPool:
-            return "the process crashed or hung; see its output above"
+            return Failure("the process crashed or hung; see its output above")
 
 
 def find_failure(source, backend):
@@ -44,8 +53,12 @@ def find_failure(source, backend):
         with warnings.catch_warnings(action="ignore"):
             check_program(source, backend)
     except Exception as error:
-        is_mismatch = isinstance(error, AssertionError) and str(error).startswith("call ")
-        return str(error) if is_mismatch else traceback.format_exc(limit=-6)
+        if isinstance(error, AssertionError) and str(error).startswith("call "):
+            return Failure(str(error))
+        in_dynamo = isinstance(error, TorchDynamoException)
+        is_rejection = in_dynamo and not isinstance(error, BackendCompilerFailed)
+        rejection = f"{type(error).__name__}: {error}".splitlines()[0] if is_rejection else ""
+        return Failure(traceback.format_exc(limit=-6), rejection)
     finally:
         faulthandler.cancel_dump_traceback_later()
     return None
@@ -68,17 +81,26 @@ def main():
         check_program(arguments.file.read_text(), arguments.backend)
         print("same as eager")
         return 0
-    worker, failed, inherited = Worker(), [], []
+    worker, rejected, failed, inherited = Worker(), [], [], []
     for seed in range(arguments.first, arguments.first + arguments.count):
         source = worker.call(draw_program, seed)
-        if failure := worker.failure(source, arguments.backend):
-            failed.append(seed)
-            print(f"seed {seed} failed: {failure}", flush=True)
-            if arguments.backend != BASELINE and (theirs := worker.failure(source, BASELINE)):
-                inherited.append(seed)
-                print(f"{BASELINE} fails too: {theirs.strip().splitlines()[-1]}")
-            print("" if arguments.brief else source, flush=True)
-    print(f"{arguments.count - len(failed)} of {arguments.count} programs do the same as eager")
+        if not (failure := worker.failure(source, arguments.backend)):
+            continue
+        theirs = failure if arguments.backend == BASELINE else worker.failure(source, BASELINE)
+        if failure.rejection and theirs and theirs.rejection == failure.rejection:
+            rejected.append(seed)
+            print(f"seed {seed} reaches no backend: {failure.rejection}", flush=True)
+            continue
+        failed.append(seed)
+        print(f"seed {seed} failed: {failure.text}", flush=True)
+        if theirs and arguments.backend != BASELINE:
+            inherited.append(seed)
+            print(f"{BASELINE} fails too: {theirs.text.strip().splitlines()[-1]}")
+        print("" if arguments.brief else source, flush=True)
+    same = arguments.count - len(rejected) - len(failed)
+    print(f"{same} of {arguments.count} programs do the same as eager")
+    if rejected:
+        print("seeds that Dynamo rejects for every backend:", *rejected)
     if failed:
         print("failing seeds:", *failed)
     if inherited:
