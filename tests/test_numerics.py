@@ -4,13 +4,19 @@ import math
 from functools import partial
 
 import torch
-from against_eager import check
+from against_eager import Together, check
 from torch.nn import functional as F
 
 import torchweft
 
 MAGNITUDES = [0.0, 1e-20, 0.5, 1, 3, 20, 21, 104, 1e20, math.inf]
 SPECIAL = torch.tensor([*MAGNITUDES, *(-x for x in MAGNITUDES), math.nan])
+
+
+def one_at_a_time(function, x):
+    """Eager's scalar and vector loops disagree at NaN and -0, and the processor's width decides
+    which an element meets. A lone element meets the scalar loop everywhere."""
+    return torch.stack([function(element) for element in x])
 
 
 def test_activations_at_special_values():
@@ -21,7 +27,12 @@ def test_activations_at_special_values():
         partial(torch.logit, eps=0.1),
         lambda x: x**-0.5,
     ]
-    assert not check([(f, SPECIAL.clone().requires_grad_()) for f in functions]).fallbacks
+    cases = [(f, SPECIAL.clone().requires_grad_()) for f in functions]
+    together = Together(cases)
+    together.eager = lambda args: [
+        one_at_a_time(f, x) for f, (x,) in zip(functions, args, strict=True)
+    ]
+    assert not together.check(cases).fallbacks
 
 
 def test_pairs_of_special_values():

@@ -84,7 +84,8 @@ def _logit_backward(grad: Tensor, x: Tensor, eps: float | None = None) -> Tensor
     wide = _widened(x)
     low, outside = (0.0, math.nan) if eps is None or eps < 0 else (eps, 0.0)
     is_outside = (wide < low) | (wide > 1 - low)
-    return torch.where(is_outside, outside, grad / (wide * (1 - wide))).to(x.dtype)
+    # The slope is positive at -0 too. Eager's scalar loop agrees, though its vector loop does not.
+    return torch.where(is_outside, outside, grad / (wide.abs() * (1 - wide))).to(x.dtype)
 
 
 @_OURS(aten.log_sigmoid_forward)
