@@ -25,7 +25,23 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton's bindings report as a leak whatever is still frozen when Python exits."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def two_ice_lake_cores(monkeypatch):
+    """For tests of an arena's size, which includes a few times the L2 cache for each thread."""
+    monkeypatch.setenv("TORCHWEFT_L1_KB", "48")
+    monkeypatch.setenv("TORCHWEFT_L2_KB", "1280")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)

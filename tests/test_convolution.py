@@ -65,7 +65,7 @@ def test_convolutions_that_span_many_tiles(layout):
     assert not check(cases, 1e-9).fallbacks
 
 
-def test_a_convolution_stores_no_windows():
+def test_a_convolution_stores_no_windows(two_ice_lake_cores):
     x, w = leaf(1, 16, 128, 128), leaf(16, 16, 7, 7)
     windows_bytes = x.nbytes * 7 * 7
     assert check([(partial(F.conv2d, padding=3), x, w)], 1e-3).arena_bytes < windows_bytes / 4

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.testing import assert_close
 
 import torchweft as weft
@@ -64,7 +65,18 @@ def test_a_block_that_its_user_shrank_is_not_reused():
     assert take(memory).untyped_storage().nbytes() == SIZE
 
 
-def test_a_memory_budget_shrinks_the_arena_and_changes_no_result():
+def test_only_products_and_attention_reserve_a_workspace(two_ice_lake_cores):
+    def caches_in_the_arena(function):
+        compiled = weft.compile(function)
+        compiled(torch.randn(1, 1, 67, 67))
+        return weft.explain(compiled).arena_bytes // (1280 << 10)
+
+    assert caches_in_the_arena(lambda x: x.softmax(-1)) == 0
+    assert caches_in_the_arena(lambda x: x @ x) == 2 * 2
+    assert caches_in_the_arena(lambda x: F.scaled_dot_product_attention(x, x, x)) == 2 * 3
+
+
+def test_a_memory_budget_shrinks_the_arena_and_changes_no_result(two_ice_lake_cores):
     def train(**options):
         torch.manual_seed(0)
         layers = [

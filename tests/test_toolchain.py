@@ -81,6 +81,21 @@ def test_a_bad_vector_width_is_refused(monkeypatch):
         host_processor()
 
 
+def test_the_cache_sizes_can_be_overridden(monkeypatch):
+    detected = host_processor()
+    monkeypatch.setenv("TORCHWEFT_L1_KB", "48")
+    monkeypatch.setenv("TORCHWEFT_L2_KB", "1280")
+    assert host_processor() == dataclasses.replace(detected, l1_bytes=49152, l2_bytes=1310720)
+
+
+@pytest.mark.parametrize("variable", ["TORCHWEFT_L1_KB", "TORCHWEFT_L2_KB"])
+@pytest.mark.parametrize("size", ["0", "-256", "1M", "4096"])
+def test_a_bad_cache_size_is_refused(monkeypatch, variable, size):
+    monkeypatch.setenv(variable, size)
+    with pytest.raises(ToolchainError, match=f"{variable}.*{size}"):
+        host_processor()
+
+
 def test_many_units_link_into_one_library(shop):
     units = [f"int part{n}(void) {{ return {n}; }}" for n in range(5)]
     library = build_library(units, [SUPPORT], shop.include, PROCESSOR)

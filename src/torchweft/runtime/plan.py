@@ -12,7 +12,7 @@ from typing import Any
 from torchweft.core.private import TORCH_LIBRARY
 from torchweft.ir.expr import Fault
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Buffer, Kernel, Nest
+from torchweft.ir.loops import Attention, Buffer, Kernel, Matmul, Nest
 from torchweft.runtime.launch import TileFunction
 from torchweft.schedule.costs import Machine
 from torchweft.schedule.memory import ALIGNMENT, Lifetimes, aligned
@@ -87,6 +87,10 @@ class Planner:
         self._kernels = [
             (kernel, TileSizer(kernel, machine), _scratch_lifetimes(kernel)) for kernel in kernels
         ]
+        self._workspace_bytes = max(
+            (_workspace_bytes(nest, machine) for kernel in kernels for nest in kernel.nests),
+            default=0,
+        )
         self._functions = code.functions
         self._addresses = {
             n: address_of(code.library[code.functions[n].name]) for k in kernels for n in k.nests
@@ -100,7 +104,7 @@ class Planner:
         machine = self._machine
         offsets, end = self._lifetimes.place(lambda buffer: size(buffer.bytes))
         places = {buffer: (ARENA, ALIGNMENT + at) for buffer, at in offsets.items()} | dict(outside)
-        workspace, workspace_bytes = ALIGNMENT + end, 3 * machine.l2_bytes
+        workspace, workspace_bytes = ALIGNMENT + end, self._workspace_bytes
         scratch_start = workspace + machine.threads * workspace_bytes
         kernels, steps, arguments, most_scratch = array("q"), array("q"), array("q"), 0
         for kernel, sizer, lifetimes in self._kernels:
@@ -135,6 +139,13 @@ class Planner:
         head.extend(table.buffer_info()[0] for table in tables)
         arena_bytes = aligned(scratch_start + machine.threads * most_scratch)
         return Plan(head.buffer_info()[0], arena_bytes, (head, *tables))
+
+
+def _workspace_bytes(nest: Nest, machine: Machine) -> int:
+    """What `attention.h` and `gemm.h` ask of each thread. No other nest uses a workspace."""
+    if isinstance(nest, Attention):
+        return 3 * machine.l2_bytes
+    return 2 * machine.l2_bytes if isinstance(nest, Matmul) else 0
 
 
 def _scratch_lifetimes(kernel: Kernel) -> Lifetimes:

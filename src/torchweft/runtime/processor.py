@@ -28,13 +28,25 @@ class Processor:
 
 
 def host_processor() -> Processor:
-    """This machine's processor, with the vector width of TORCHWEFT_VECTOR_BITS if that is set."""
+    """This machine's processor, with any vector width and cache sizes that the environment sets."""
+    found = _detect()
     width = os.environ.get("TORCHWEFT_VECTOR_BITS")
-    if not width:
-        return _detect()
-    if width not in VECTOR_WIDTHS:
+    if width and width not in VECTOR_WIDTHS:
         raise ToolchainError(f"TORCHWEFT_VECTOR_BITS must be 128, 256 or 512, not {width!r}")
-    return dataclasses.replace(_detect(), vector_bits=int(width))
+    return Processor(
+        int(width or found.vector_bits),
+        _chosen_bytes("TORCHWEFT_L1_KB", 16 * 1024, MODEST_L2_BYTES) or found.l1_bytes,
+        _chosen_bytes("TORCHWEFT_L2_KB", MODEST_L2_BYTES, LARGEST_L2_BYTES) or found.l2_bytes,
+        found.identity,
+    )
+
+
+def _chosen_bytes(variable: str, least: int, most: int) -> int | None:
+    if not (text := os.environ.get(variable)):
+        return None
+    if not (text.isdecimal() and least <= int(text) << 10 <= most):
+        raise ToolchainError(f"{variable} must be from {least >> 10} to {most >> 10}, not {text!r}")
+    return int(text) << 10
 
 
 @functools.cache
