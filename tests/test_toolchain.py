@@ -20,6 +20,7 @@ import pytest
 
 from torchweft.__main__ import main
 from torchweft.core.errors import ToolchainError
+from torchweft.runtime.cache import Cache, digest
 from torchweft.runtime.processor import Processor, host_processor
 from torchweft.runtime.toolchain import build_library
 
@@ -125,6 +126,14 @@ def test_headers_processor_and_compiler_are_all_in_the_key(shop, monkeypatch):
     for value in (1, 2):
         monkeypatch.setenv("CC", f"cc -DVALUE={value}")
         assert shop.answer("VALUE") == value
+
+
+@pytest.mark.parametrize(("entries", "least", "most"), [(31, 1000, 1000), (320, 60, 130)])
+def test_a_fuller_cache_is_trimmed_by_fewer_builds(tmp_path, entries, least, most):
+    for number in range(entries):
+        (tmp_path / digest(number)).mkdir()
+    cache = Cache(tmp_path, limit_bytes=0)
+    assert least <= sum(cache.is_due_a_trim(digest("new", n)) for n in range(1000)) <= most
 
 
 def test_a_library_calls_its_own_functions(shop):

@@ -24,6 +24,8 @@ DEFAULT_LIMIT_MEGABYTES = 512
 _IN_USE_SECONDS = 60
 # No build takes this long, so its process was killed.
 _ABANDONED_SECONDS = 3600
+# How many entries a build measures, on average, to keep the cache within its limit.
+_MEASURED_PER_BUILD = 32
 _SCRATCH_PREFIX = "weft-building-"
 _DIGEST = re.compile("[0-9a-f]{32}")
 
@@ -82,6 +84,10 @@ class Cache:
                         size = sum(file.stat().st_size for file in files)
                         found.append(Entry(status.st_mtime, folder, size))
         return sorted(found)
+
+    def is_due_a_trim(self, new_key: str) -> bool:
+        """A trim measures every entry, so the more there are, the fewer builds are chosen."""
+        return int(new_key, 16) % (len(os.listdir(self.folder)) // _MEASURED_PER_BUILD + 1) == 0
 
     def trim(self) -> None:
         entries, in_use_since = self.entries(), time.time() - _IN_USE_SECONDS

@@ -64,7 +64,8 @@ def build_library(
                 link = [*compiler, *objects, *_link_flags(compiler), "-o", "library.so"]
                 _run_all([link], scratch)
                 library = cache.store(key, scratch / "library.so")
-            cache.trim()
+            if cache.is_due_a_trim(key):
+                cache.trim()
     try:
         return ctypes.CDLL(str(library))
     except OSError as error:
