@@ -12,6 +12,7 @@ import copy
 import dataclasses
 import faulthandler
 import functools
+import gc
 import json
 import logging
 import multiprocessing
@@ -222,6 +223,8 @@ def serve(connection: Connection, arguments: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    # After each compilation Dynamo floods the processor's caches, to time its guards for a log.
+    mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0).start()
     # OpInfo wraps random operators in a reseeding that Dynamo cannot trace; `observe` seeds them.
     with mock.patch.object(opinfo, "wrapper_set_seed", lambda op, *args, **kw: op(*args, **kw)):
         while True:
@@ -235,6 +238,7 @@ def judge_all(
 ) -> Iterator[tuple[Entry, Outcome]]:
     """Each worker has one entry at a time, so its death is that entry's failure."""
     context = multiprocessing.get_context("spawn" if arguments.device == "cuda" else "fork")
+    gc.freeze()  # A collection in a forked worker would walk, and so copy, all of OpInfo.
     waiting, busy = collections.deque(entries), {}
     while waiting or busy:
         while waiting and len(busy) < arguments.jobs:
@@ -258,6 +262,7 @@ def judge_all(
             else:
                 worker.terminate()
                 worker.join()
+    gc.unfreeze()  # Triton would report what is still frozen at exit as a leak.
 
 
 def print_report(outcomes: dict[Entry, Outcome]) -> None:

@@ -23,6 +23,25 @@ def quicker_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
+@pytest.fixture(autouse=True)
+def language_patched_once_a_launch(monkeypatch):
+    """The interpreter would search Triton's modules again at each call of a helper in a kernel."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        is_new = function.__module__ not in modules
+        modules.add(function.__module__)
+        return patch(function) if is_new else None
+
+    def launch_afresh(*args, **kwargs):
+        modules.clear()
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """Where Triton's kernels run, which is also made the default device."""
