@@ -4,11 +4,42 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test test-gpu cubins lint demo bench conformance fuzz sanitize operators
+.PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu
+.PHONY: cubins lint demo bench conformance fuzz sanitize operators
 
 # Two workers share the cores, so neither's idle threads may spin.
-test: lint
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
+QUICK := -m "not (long or browser or cubins or other_width)"
+
+# mypy keeps only one core busy, so it runs beside the tests.
+test: $(INSTALLED)
+	$(MAKE) --no-print-directory -j 2 lint quick-tests
+
+quick-tests: $(INSTALLED)
+	$(PYTEST) $(QUICK) $(ARGS)
+
+test-long: $(INSTALLED)
+	$(PYTEST) -m long $(ARGS)
+
+test-browser: $(INSTALLED)
+	$(BIN)/pytest -m browser tests/test_report.py $(ARGS)
+
+test-cubins: $(INSTALLED)
+	$(BIN)/pytest -m cubins tests/gpu/test_cubins.py $(ARGS)
+
+# Each is the vector bits, the KiB of L1 and of L2, the threads and, if given, eager's instructions.
+PROCESSORS ?= 128,32,256,1,default 256,64,2048,8 512,48,1280,2
+KERNEL_TESTS ?= tests/support $(patsubst %,tests/test_%.py,attention convolution dynamic kernels \
+	memory numerics random_programs recurrent tuning)
+
+test-processors: $(INSTALLED)
+	@status=0; for processor in $(PROCESSORS); do \
+		set -- $$(echo $$processor | tr , ' '); \
+		echo "$$1 bits, $$2 KiB of L1, $$3 KiB of L2, $$4 threads"; \
+		env TORCHWEFT_VECTOR_BITS=$$1 TORCHWEFT_L1_KB=$$2 TORCHWEFT_L2_KB=$$3 \
+			OMP_NUM_THREADS=$$4 MKL_DYNAMIC=false $${5:+ATEN_CPU_CAPABILITY=$$5} \
+			$(PYTEST) $(QUICK) $(KERNEL_TESTS) $(ARGS) || status=1; \
+	done; exit $$status
 
 # It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
 test-gpu:
@@ -52,10 +83,14 @@ operators: $(INSTALLED)
 	$(BIN)/python tools/operator_table.py $(ARGS)
 
 # PyTorch goes first, at the version we test with; left to itself, pip would take the newest.
-# Most installed modules are never imported, so Python compiles them as it meets them.
+# A recent pip resolves the rest in far less time than the one that comes with Python.
+# Most installed modules are never imported, so Python compiles them as it meets them. The core
+# that pip leaves idle compiles PyTorch's, which every process needs.
 unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --no-compile "pip>=25.2"
 	$(BIN)/python -m pip install --no-compile torch==2.13.0
-	$(BIN)/python -m pip install --no-compile -e ".[dev]"
+	$(BIN)/python -m compileall -qq .venv/lib/*/site-packages/torch .venv/lib/*/site-packages/sympy & \
+	$(BIN)/python -m pip install --no-compile -e ".[dev]"; status=$$?; kill $$! 2>/dev/null; exit $$status
 	touch $@

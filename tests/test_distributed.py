@@ -407,6 +407,7 @@ def test_a_step_may_only_evaluate(ranks):
     assert_close(ranks(evaluating), [[*map(Net(), batches(2))]] * 2)
 
 
+@pytest.mark.long
 def test_the_example_trains_under_torchrun():
     example = Path(__file__).parents[1] / "examples" / "distributed.py"
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

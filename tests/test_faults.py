@@ -64,6 +64,7 @@ def set_compiler(folder, monkeypatch, script):
     monkeypatch.setenv("TORCHWEFT_CACHE_DIR", str(folder / "mémoire cachée"))
 
 
+@pytest.mark.long
 def test_eight_processes_fill_a_cold_cache_and_a_second_run_starts_no_compiler(
     tmp_path, monkeypatch
 ):

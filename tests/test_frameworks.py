@@ -25,6 +25,7 @@ def compiling(times):
     assert after.fallbacks == before.fallbacks and len(after.kernels) > len(before.kernels)
 
 
+@pytest.mark.long
 def test_hugging_face_trainer_compiles_once_for_all_lengths(tmp_path):
     def run(compiles):
         folder = tmp_path / str(compiles)

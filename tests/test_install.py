@@ -46,7 +46,7 @@ def git_url_of(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("source_of", [wheel_of, git_url_of])
+@pytest.mark.parametrize("source_of", [wheel_of, pytest.param(git_url_of, marks=pytest.mark.long)])
 def test_an_installed_copy_is_complete_and_trains(source_of, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     leftovers = shutil.ignore_patterns("__pycache__", "*.egg-info")

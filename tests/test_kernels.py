@@ -7,6 +7,7 @@ import pytest
 import torch
 from against_eager import Together, check, leaf
 from torch.nn import functional as F
+from widths import WIDTHS, at_width
 
 import torchweft
 from torchweft.ir.loops import Blocking
@@ -41,7 +42,7 @@ def graph(nodes, edges, width):
 
 
 @pytest.mark.parametrize("compiler", COMPILERS)
-@pytest.mark.parametrize("bits", ["128", "256", "512"])
+@pytest.mark.parametrize("bits", [at_width(bits, str(bits)) for bits in WIDTHS])
 def test_every_family_at_every_width(compiler, bits, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setenv("TORCHWEFT_VECTOR_BITS", bits)

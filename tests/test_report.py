@@ -171,7 +171,7 @@ def test_progress_shows_only_on_a_terminal(is_terminal, monkeypatch):
 
 def browse(page, fragment):
     """The document once its script has run."""
-    chromium = shutil.which("chromium") or pytest.skip("needs chromium on PATH")
+    chromium = shutil.which("chromium") or pytest.fail("needs chromium on PATH")
     quiet = "gpu quic background-networking component-update sync"
     command = [chromium, "--headless", "--no-first-run", f"--user-data-dir={page.parent / 'user'}"]
     command += [f"--disable-{feature}" for feature in quiet.split()]
@@ -180,6 +180,7 @@ def browse(page, fragment):
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
 
 
+@pytest.mark.browser
 def test_the_page_links_a_line_to_its_kernels_and_their_code(tmp_path):
     report, page = weft.explain(run_troubled(4)), tmp_path / "naïve report.html"
     state = torch.get_rng_state()
@@ -206,6 +207,7 @@ def test_the_page_takes_a_real_profile(tmp_path):
     assert f'data-time="{-profile.kernels[0].seconds}"' in (tmp_path / "page.html").read_text()
 
 
+@pytest.mark.browser
 def test_a_page_of_2000_kernels_holds_repeated_code_once(huge, tmp_path):
     huge.save_html(page := tmp_path / "page.html")
     assert page.read_text().count("nest.h") == 1

@@ -146,6 +146,7 @@ def test_another_process_needs_no_model_and_no_compiler_and_may_have_other_threa
     assert printed.decode().splitlines() == [str(expected)] * 2
 
 
+@pytest.mark.long
 def test_the_c_example_prints_the_losses_of_python(tmp_path):
     example = shutil.copytree(
         ROOT / "examples/train_in_c", tmp_path / "c", ignore=shutil.ignore_patterns("build")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from widths import at_width
 
 SUPPORT = Path(__file__).parents[2] / "src/torchweft/targets/cpu/support"
 FLAGS = [
@@ -19,7 +20,7 @@ FLAGS = [
 # The cache size decides the height of a tile. The smallest leaves the least room to spare.
 L2_BYTES_BY_WIDTH = {128: 128 * 1024, 256: 512 * 1024, 512: 128 * 1024}
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)] or ["cc"]
-BUILDS = list(itertools.product(COMPILERS, L2_BYTES_BY_WIDTH))
+BUILDS = [at_width(b[1], b) for b in itertools.product(COMPILERS, L2_BYTES_BY_WIDTH)]
 GUARD = -12345.0
 # The counter's low half wraps within the first rows.
 KEY, COUNTER = 0x1234_5678_9ABC, 2**32 - 1001

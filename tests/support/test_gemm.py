@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from widths import WIDTHS, at_width
 
 SOURCE = Path(__file__).parents[2] / "src/torchweft/targets/cpu/support/gemm.c"
 FLAGS = [
@@ -18,7 +19,7 @@ FLAGS = [
 L1_BYTES, L2_BYTES = 16384, 65536
 GUARD = -12345.0
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)] or ["cc"]
-BUILDS = list(itertools.product(COMPILERS, (128, 256, 512), ("f32", "f64")))
+BUILDS = [at_width(b[1], b) for b in itertools.product(COMPILERS, WIDTHS, ("f32", "f64"))]
 LAYOUTS = ("rows", "columns", "scattered", "one row", "one column")
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from widths import WIDTHS, at_width
 
 import torchweft.targets.cpu
 
@@ -20,10 +21,10 @@ FLAGS = (
     "-Wall -Werror -Wno-psabi -shared"
 )
 # Without -march an x86 compiler assumes only SSE2, which exercises the portable paths.
-BUILDS = [("cc", 128, "baseline")] + [
-    (compiler, bits, "native")
+BUILDS = [at_width(128, ("cc", 128, "baseline"))] + [
+    at_width(bits, (compiler, bits, "native"))
     for compiler in ("cc", "clang")
-    for bits in (128, 256, 512)
+    for bits in WIDTHS
     if shutil.which(compiler)
 ]
 DTYPES = {
