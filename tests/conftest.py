@@ -1,10 +1,9 @@
-import gc
 import os
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
+from idle_work import skip_idle_work
 
 if not torch.cuda.is_available():  # Triton reads this once, when Dynamo imports it.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -32,21 +31,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """The imports leave many objects, which every full collection would walk again."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-
-def pytest_unconfigure():
-    """Triton's bindings report as a leak whatever is still frozen when Python exits."""
-    gc.unfreeze()
-
-
-@pytest.fixture(scope="session", autouse=True)
-def untimed_guards():
-    """After each compilation Dynamo floods the processor's caches, to time its guards for a log."""
-    with mock.patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0.0):
-        yield
+    skip_idle_work()
 
 
 @pytest.fixture(autouse=True)

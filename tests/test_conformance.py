@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.long
 TOOL = Path(__file__).parents[1] / "tools" / "conformance.py"
 SLICE = 25
 
@@ -38,7 +39,6 @@ def test_a_slice_of_opinfo_does_the_same_as_eager(tmp_path):
     assert sum(o["status"] == "passed" for o in outcomes.values()) > SLICE * 3 // 4
 
 
-@pytest.mark.long
 def test_a_crash_and_a_wrong_result_are_failures_and_the_run_goes_on(tmp_path):
     arguments = ["--backend", "broken", "--only", "cos", "sin", "exp"]
     status, outcomes = run(tmp_path, "-c", WITH_A_BROKEN_BACKEND, TOOL, *arguments)

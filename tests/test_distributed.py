@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from idle_work import skip_idle_work
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
@@ -32,6 +33,7 @@ TINY_BUCKETS = {"bucket_cap_mb": 100 / 2**20}
 def join(rank, store):
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
+    skip_idle_work()
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
 
@@ -223,6 +225,7 @@ def checked_by_one_rank():
     assert_close(net.state_dict(), alone_on_shares(DDP(eager), eager))
 
 
+@pytest.mark.long
 def test_one_rank_can_check_a_step_alone(ranks):
     ranks(checked_by_one_rank)
 
@@ -245,6 +248,7 @@ def out_of_step():
     return net.state_dict()
 
 
+@pytest.mark.long
 def test_ranks_need_not_compile_at_the_same_time(ranks):
     step, net, _ = stepper(Net())
     for batch in batches(9):
@@ -279,6 +283,7 @@ def accumulating_with_buffers(compiles, hook):
     return story, [parameter.grad for parameter in net.parameters()]
 
 
+@pytest.mark.long
 def test_no_sync_and_buffers_behave_as_in_eager_ddp(ranks):
     assert_close(*(ranks(accumulating_with_buffers, compiles, None) for compiles in (True, False)))
 

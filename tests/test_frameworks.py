@@ -41,7 +41,9 @@ def test_hugging_face_trainer_compiles_once_for_all_lengths(tmp_path):
     assert_close(found, run(False))
 
 
-@pytest.mark.parametrize(("compiles", "times"), [("step", 3), ("model", 1)])
+@pytest.mark.parametrize(
+    ("compiles", "times"), [pytest.param("step", 3, marks=pytest.mark.long), ("model", 1)]
+)
 def test_lora_with_gradient_accumulation(compiles, times):
     def run(compiles):
         model, losses = train(compiles, updates=3, layers=1)

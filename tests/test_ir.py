@@ -28,10 +28,11 @@ def value(index, n, point=()):
     return ix.evaluate(index, of)
 
 
-def test_simplified_indices_keep_their_values_and_their_bounds():
+@pytest.mark.parametrize("count", [300, pytest.param(1500, marks=pytest.mark.long)])
+def test_simplified_indices_keep_their_values_and_their_bounds(count):
     draw, n = random.Random(0).choice, N.index
     sizes = [2, 3, 4, 6, 12, n, 2 * n, n + 1, n - 1, n * n, 2 * n + 2]
-    for _ in range(1500):
+    for _ in range(count):
         extents = draw(sizes[:8]), draw(sizes[:8])
         index, steps = 0, []
         for _ in range(3):

@@ -135,6 +135,7 @@ def test_forked_workers_run_a_module_that_has_run_on_threads(compile):
     assert_close(torch.cat(list(loader)), torch.stack([*map(net, features.batches)]))
 
 
+@pytest.mark.long
 def test_a_spawned_worker_gets_modules_compiled_in_every_way():
     net = Net().eval()
     ways = (weft.compile, with_torch, in_place)

@@ -20,8 +20,10 @@ def program(x0):
     return [x0.softmax(1), x0[1:]]
 """
 
+LATER_SEEDS = [pytest.param(seed, marks=pytest.mark.long) for seed in range(8, 20)]
 
-@pytest.mark.parametrize("seed", [*range(20), 113, 142, 274, 295, 296])
+
+@pytest.mark.parametrize("seed", [*range(8), *LATER_SEEDS, 113, 142, 274, 295, 296])
 def test_a_random_program_does_the_same_as_eager(seed):
     source = draw_program(seed)
     print(source)

@@ -123,6 +123,7 @@ def test_the_manifest_describes_what_goes_in_and_out(classifier):
     assert ("Parameter", "head.weight") not in described
 
 
+@pytest.mark.long
 def test_another_process_needs_no_model_and_no_compiler_and_may_have_other_threads(tmp_path):
     threads = torch.get_num_threads()
     torch.set_num_threads(3)

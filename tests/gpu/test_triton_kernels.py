@@ -204,6 +204,7 @@ def test_tuning_tries_other_blocks_and_warps(monkeypatch):
     assert len({kernel.stretch for kernel in tried}) > 1
 
 
+@pytest.mark.long
 def test_a_cpu_user_needs_no_triton(monkeypatch):
     monkeypatch.delenv("TORCHWEFT_TRITON_DEVICE", raising=False)
     program = (

@@ -49,7 +49,7 @@ def resnet():
     return nn.ModuleList([*blocks, nn.Linear(4, 5)]), loss, batch
 
 
-@pytest.mark.parametrize("build", [mlp, gnn, gpt2, resnet])
+@pytest.mark.parametrize("build", [mlp, gnn, pytest.param(gpt2, marks=pytest.mark.long), resnet])
 def test_a_step_agrees_with_eager(device, build):
     def trainer(net):
         optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)

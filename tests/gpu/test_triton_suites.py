@@ -1,6 +1,5 @@
 """The acceptance tests, random programs and OpInfo, with Triton in the place of C."""
 
-import functools
 import importlib
 import json
 import subprocess
@@ -14,7 +13,7 @@ from programs.generate import draw_program
 
 import torchweft as weft
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("device")]
 TOOLS = Path(__file__).parents[2] / "tools"
 DO_NOT_APPLY = (
     "test_a_warm_step_leaves_pytorch_no_arithmetic",  # A GPU's products are library calls.
@@ -25,27 +24,12 @@ if torch.cuda.is_available():  # These take eager's error as the truth.
         "test_embedding_rejects_negative_id",  # On a GPU, eager ruins the CUDA context.
         "test_integer_division_by_zero_raises",  # On a GPU, eager raises nothing.
     )
-# These take the interpreter longest. A mark on the function would reach its C original too.
-LONG = (
-    "test_one_compilation_serves_every_size",
-    "test_an_index_out_of_range_raises_and_the_program_goes_on",
-)
-
-
-def marked_long(test):
-    @functools.wraps(test)
-    def copy(**arguments):
-        return test(**arguments)
-
-    return pytest.mark.long(copy)
-
 
 for module in ("test_backend", "test_semantics", "test_reported", "test_step"):
     for name, test in vars(importlib.import_module(module)).items():
-        if type(test).__name__ == "FixtureFunctionDefinition":
+        is_fixture = type(test).__name__ == "FixtureFunctionDefinition"
+        if is_fixture or (name.startswith("test_") and name not in DO_NOT_APPLY):
             globals()[name] = test
-        elif name.startswith("test_") and name not in DO_NOT_APPLY:
-            globals()[name] = marked_long(test) if module == "test_step" or name in LONG else test
 
 
 @pytest.mark.parametrize("seed", range(100, 108))
@@ -62,7 +46,6 @@ def test_these_suites_do_run_triton():
     assert "@triton.jit" in str(weft.last_traces(compiled)[-1])
 
 
-@pytest.mark.long
 def test_a_slice_of_opinfo_does_the_same_as_eager(device, tmp_path):
     pytest.importorskip("expecttest", reason="PyTorch's OpInfo imports it")
     record = tmp_path / "outcomes.json"
