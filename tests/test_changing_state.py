@@ -80,6 +80,24 @@ def test_a_weight_that_is_written_through_data_trains(write):
     assert bool(torchweft.explain(compiled).fallbacks) == (write is not mask_in_place)
 
 
+@pytest.mark.filterwarnings("ignore:Weft compiled nothing")
+def test_a_weight_may_be_swapped_for_one_use_and_put_back():
+    def binarised(layer, x):
+        kept = layer.weight.data
+        layer.weight.data = kept.sign()
+        y = layer(x)
+        layer.weight.data = kept
+        return y
+
+    layer, x = nn.Linear(4, 3), torch.randn(5, 4, requires_grad=True)
+    twin, compiled = copy.deepcopy(layer), torchweft.compile(binarised)
+    found, expected = (
+        (y := f(m, x), torch.autograd.grad(y.square().sum(), [x, m.weight]), m.weight)
+        for f, m in ((compiled, layer), (binarised, twin))
+    )
+    assert_close(found, expected)
+
+
 def test_an_activation_that_is_written_through_data_passes_its_gradient_straight_through():
     def rounded(x):
         y = x * 3

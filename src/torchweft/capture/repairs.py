@@ -25,7 +25,13 @@ def repair(module: GraphModule) -> None:
 
 
 def _assign_data_as_eager_does(module: GraphModule) -> None:
-    """Dynamo spells `x.data = y` with `set_`, which gives a leaf a new place for its gradient."""
+    """Dynamo spells `x.data = y` with `set_`, which gives a leaf a new place for its gradient.
+
+    Since torch 2.14 it uses an operator whose schema passes it off as a write of values.
+    """
+    for node in module.graph.nodes:
+        if node.op == "call_function" and str(node.target) == "aten.shallow_copy_data_":
+            node.target = _assign_data
     for node in module.graph.find_nodes(op="call_function", target=torch.Tensor.set_):
         for user in list(node.users):
             if getattr(user.target, "__name__", "") == "_lower_version_count_by_1":
