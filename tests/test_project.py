@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
 LAYERS = """
     core descriptors ir lowering passes schedule runtime targets pipeline
-    saving capture report _api __init__ __main__
+    saving capture report _api _script __init__ __main__
 """
 
 

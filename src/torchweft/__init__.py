@@ -11,6 +11,7 @@ from torchweft._api import (
     load_step,
     register_effect,
     register_lowering,
+    training,
 )
 from torchweft.capture.export.compiled import compile_joint
 from torchweft.capture.export.export import export_joint
@@ -42,4 +43,5 @@ __all__ = [
     "load_step",
     "register_effect",
     "register_lowering",
+    "training",
 ]

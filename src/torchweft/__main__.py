@@ -18,6 +18,7 @@ from unittest import mock
 
 import torch
 
+from torchweft import _script as script
 from torchweft._api import compile_step, explain
 from torchweft.core.errors import WeftError
 from torchweft.runtime.cache import Entry, open_cache
@@ -28,6 +29,9 @@ from torchweft.runtime.toolchain import find_compiler
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("torchweft", description="A training compiler for PyTorch.")
     commands = parser.add_subparsers(required=True)
+    run = commands.add_parser("run", help="run a script with its training loop compiled")
+    script.add_arguments(run)
+    run.set_defaults(run=script.run)
     doctor = commands.add_parser("doctor", help="check that Weft can compile on this machine")
     doctor.set_defaults(run=_doctor)
     actions = commands.add_parser("cache", help="the cache of compiled kernels").add_subparsers(
@@ -35,14 +39,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     actions.add_parser("info", help="say where it is and how large").set_defaults(run=_cache_info)
     actions.add_parser("clear", help="remove Weft's entries").set_defaults(run=_cache_clear)
-    return parser.parse_args(arguments).run()
+    parsed = parser.parse_args(arguments)
+    return parsed.run(parsed)
 
 
-def _cache_info() -> int:
+def _cache_info(_: argparse.Namespace) -> int:
     return _show({"cache": _cache})
 
 
-def _cache_clear() -> int:
+def _cache_clear(_: argparse.Namespace) -> int:
     def clear() -> str:
         with open_cache() as cache:
             return f"removed {_amount(cache.clear())} from {cache.folder}"
@@ -50,7 +55,7 @@ def _cache_clear() -> int:
     return _show({"cache": clear})
 
 
-def _doctor() -> int:
+def _doctor(_: argparse.Namespace) -> int:
     checks = {
         "versions": _versions,
         "compiler": _compiler,

@@ -13,10 +13,11 @@ import torch
 from torchweft.capture import in_place
 from torchweft.capture.scope import ScopedBackend, under_autocast
 from torchweft.capture.settings import optimize
-from torchweft.capture.step.compiled import CompiledStep
+from torchweft.capture.tape.step import CompiledStep
+from torchweft.capture.tape.training import Training
 from torchweft.capture.wrapper import keep_names
 from torchweft.core import private
-from torchweft.core.options import Options
+from torchweft.core.options import Options, TapeOptions
 from torchweft.core.records import Compilation, Trace
 from torchweft.core.registry import registry
 from torchweft.report.check import compare
@@ -51,8 +52,14 @@ def compile(
     return compiled
 
 
-def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> CompiledStep:
-    """A whole training step, backward and optimizers included, as one native call.
+def compile_step(
+    step: Callable[..., Any],
+    *state: Any,
+    fullgraph: bool = False,
+    dynamic: bool | None = None,
+    **options: Any,
+) -> CompiledStep:
+    """Runs the step's Python on every call, and its tensor work as compiled programs.
 
     `state` lists the modules and optimizers that the step trains. They stay the user's own.
     """
@@ -63,7 +70,15 @@ def compile_step(step: Callable[..., Any], *state: Any, **options: Any) -> Compi
             raise TypeError(
                 f"expected modules and optimizers after the step, not a {type(owner).__name__}"
             )
-    return CompiledStep(step, state, Options.parse(options))
+    return CompiledStep(step, state, Options.parse(options), TapeOptions(fullgraph, dynamic))
+
+
+def training(*, fullgraph: bool = False, dynamic: bool | None = None, **options: Any) -> Training:
+    """A context in which any training loop on this thread is compiled, whoever wrote it.
+
+    It takes the options of `compile_step`. Give what it yields to `explain`.
+    """
+    return Training(Options.parse(options), TapeOptions(fullgraph, dynamic))
 
 
 def load_step(folder: str | os.PathLike[str]) -> LoadedStep:
@@ -72,14 +87,14 @@ def load_step(folder: str | os.PathLike[str]) -> LoadedStep:
 
 
 def _compilations(compiled: Any) -> list[Compilation]:
-    if isinstance(compiled, CompiledStep):
-        return compiled._compilations
+    if isinstance(compiled, CompiledStep | Training):
+        return compiled._session.paths.compilations
     backend = getattr(compiled, _RECORDS, None)
     if backend is None and in_place.is_compiled(compiled):
         return in_place.compilations_of(compiled)
     if backend is None:
         raise TypeError(
-            f"{type(compiled).__name__} did not come from torchweft.compile or compile_step, and "
+            f"{type(compiled).__name__} did not come from torchweft.compile, compile_step or training, and "
             'is no module on which compile(backend="weft") was called. '
             "For what torch.compile compiled, call explain() with no argument."
         )
@@ -90,6 +105,10 @@ def explain(compiled: Any = None) -> Report:
     """What Weft made of `compiled`, or with no argument, of everything in this process."""
     if compiled is None:
         return Report(registry().compilations)
+    if isinstance(compiled, CompiledStep | Training):
+        session, call = compiled._session, compiled if callable(compiled) else None
+        gain = session.ledger.gain(session.paths)
+        return Report(session.paths.compilations, call, cuts=session.cuts, gain=gain)
     graph_breaks = getattr(getattr(compiled, _RECORDS, None), "graph_breaks", ())
     return Report(_compilations(compiled), compiled, graph_breaks)
 
@@ -100,6 +119,8 @@ def check(compiled: Any, /, *args: Any, **kwargs: Any) -> Verdict:
     The verdict names the first kernel and line that diverge or make a NaN. A function from
     `compile` is also differentiated.
     """
+    if isinstance(compiled, Training):
+        raise TypeError("check needs a call to repeat. Give it the step from compile_step.")
     _compilations(compiled)
     return compare.check(compiled, args, kwargs)
 

@@ -104,8 +104,9 @@ class Backend:
         program = _Program(graph, self.options)
         try:
             fake_mode, arguments = _describe(graph, inputs)
+            tracer = Tracer(fake_mode, self.options)
             compiled = CompiledFunction(
-                program, arguments, fake_mode, self.options, compilation, compilation.forward
+                program, arguments, tracer, compilation, compilation.forward
             )
         except Untraceable as cause:
             _list_fallback(graph, compilation, cause)

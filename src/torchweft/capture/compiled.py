@@ -25,17 +25,25 @@ from torchweft.capture.tracing import Tracer
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import CaptureError, Untraceable
-from torchweft.core.options import Options
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
 from torchweft.lowering.sizes import Sizes
 from torchweft.passes.absent import without_absent_tangents
 from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import partition
+from torchweft.passes.rematerialise import rematerialise
 from torchweft.pipeline import Handover, compile_graph
 from torchweft.runtime.registers import addresses_of
 
 _REMEMBERED_DERIVATIVES = 32
+GRAPH_IS_FREED = (
+    "Trying to backward through the graph a second time, or after a tensor that it needs has been "
+    "modified by an inplace operation. Specify retain_graph=True if you need to backward through "
+    "the graph a second time."
+)
+_MODIFIED = (
+    "one of the variables needed for gradient computation has been modified by an inplace operation"
+)
 
 
 class InputsOverlap(Exception):
@@ -51,24 +59,41 @@ class CompiledFunction:
         self,
         function: Function,
         arguments: Sequence[Argument],
-        fake_mode: Any,
-        options: Options,
+        tracer: Tracer,
         compilation: Compilation,
         record: GraphRecord,
+        is_step: bool = False,
     ) -> None:
+        """With `is_step` the function may hold a backward, and its results may be far apart."""
+        options, fake_mode = tracer.recorder.options, tracer.recorder.fake_mode
         self._options, self._compilation = options, compilation
         self._replayable = Replayable.here(function)
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
-            self.joint = joint = trace_joint(function, arguments, Tracer(fake_mode, options))
+            self.joint = joint = trace_joint(function, arguments, tracer)
         self._sizes = Sizes(fake_mode.shape_env)
-        if not joint.differentiable:
+        is_whole_step = is_step and not joint.differentiable
+        if is_whole_step:
+            forward = rematerialise(joint.graph, self._sizes, options.memory_budget)
+            handover = Handover()
+        elif not joint.differentiable:
             forward, handover = fuse_attention(joint.graph), Handover()
         else:
             self._parts = partition(
                 joint.graph, joint.output_count, self._sizes, options.memory_budget
             )
             forward, handover = self._parts.forward, Handover(saved=self._parts.saved)
-        self._forward = compile_graph(forward, self._sizes, handover, options, record)
+        self._forward = compile_graph(
+            forward,
+            self._sizes,
+            handover,
+            options,
+            record,
+            True,
+            is_whole_step and options.cuda_graphs,
+        )
+        self._all_results = (1 << len(joint.differentiable)) - 1
+        self._is_separable = is_step and any(x != self._all_results for x in joint.entangled)
+        self._bumped = [n for n, bumps in joint.written_inside.items() if bumps]
         inputs = aten_graph.placeholders(forward)
         self._overlaps = OverlapCheck(inputs, joint.overwritten) if joint.overwritten else None
         self._is_flat = not joint.has_subclasses and joint.graph_arguments == [
@@ -78,25 +103,27 @@ class CompiledFunction:
         self._backwards: dict[int, Backward] = {}
         self._derivative = functools.lru_cache(_REMEMBERED_DERIVATIVES)(self._compile_derivative)
 
-    def __call__(self, *args: Any, seed: int | None = None) -> list[Any]:
+    def __call__(
+        self, *args: Any, seed: int | None = None, known: Values | None = None
+    ) -> list[Any]:
+        """`known` has the value of every symbol, if the caller has found them already."""
         joint = self.joint
         flat, inputs = self._flattened(args)
-        values = {name: bind(flat) for name, bind in joint.binders.items()}
-        if self._overlaps and self._overlaps(addresses_of(inputs), values):
+        values = known or {name: bind(flat) for name, bind in joint.binders.items()}
+        addresses = addresses_of(inputs)
+        if self._overlaps and self._overlaps(addresses, values):
             raise InputsOverlap
         if joint.draws:
             values[SEED.name] = draw_seed() if seed is None else seed
         if not joint.differentiable:
-            results = self._results(flat, self._forward(inputs, values)[0], values)
+            results = self._results(flat, self._forward(inputs, values, None, addresses)[0], values)
         elif self._replayable.is_grad_enabled:
             results = self._apply(args, values)
         else:
             with torch.enable_grad():
                 results = self._apply(args, values)
-        if joint.written_inside:
-            torch.autograd.graph.increment_version(
-                [args[n] for n, bumps in joint.written_inside.items() if bumps]
-            )
+        if self._bumped:
+            private.increment_versions(map(args.__getitem__, self._bumped))
         for write in joint.written_outside:
             with torch.set_grad_enabled(write.is_differentiated):
                 target = args[write.position]
@@ -146,7 +173,11 @@ class CompiledFunction:
             *[outputs[n] for n in parts.kept_outputs],
             *outputs[joint.output_count :],
         ]
-        ctx.save_for_backward(slab, *saved)
+        if self._is_separable:
+            ctx.kept = [x.detach() if isinstance(x, Tensor) else x for x in (slab, *saved)]
+            ctx.kept_versions, ctx.open = _versions(saved), self._all_results
+        else:
+            ctx.save_for_backward(slab, *saved)
         ctx.layouts = layouts_of(saved)
         # Only a higher derivative needs these, and only it should mind if they change.
         ctx.originals = (
@@ -162,7 +193,29 @@ class CompiledFunction:
             )
         return tuple(results)
 
+    def _backward_of_part(self, ctx: Any, given: Gradients) -> Gradients:
+        """Autograd would free all at the first backward, and mind a write to any saved tensor."""
+        joint = self.joint
+        places = [k for k, n in enumerate(joint.differentiable) if given[n] is not None]
+        present = sum(1 << k for k in places)
+        if present & ~ctx.open:
+            raise RuntimeError(GRAPH_IS_FREED)
+        now = _versions(ctx.kept[1:]) if present else []
+        if present and any(
+            now[n] != ctx.kept_versions[n] for n in self._backward_for(present).reads
+        ):
+            raise RuntimeError(_MODIFIED)
+        gradients = self._gradients(ctx, ctx.kept or [None], given)
+        if not private.backward_keeps_graph():
+            for k in places:
+                ctx.open &= ~joint.entangled[k]
+            if not ctx.open:
+                ctx.kept = ctx.originals = None
+        return gradients
+
     def backward(self, ctx: Any, given: Gradients) -> Gradients:
+        if self._is_separable:
+            return self._backward_of_part(ctx, given)
         gradients = self._gradients(ctx, as_saved(ctx.saved_tensors, ctx.layouts), given)
         if not private.backward_keeps_graph():
             ctx.originals = None
@@ -239,8 +292,7 @@ class CompiledFunction:
             return CompiledFunction(
                 derivative,
                 signature.release(fake_mode),
-                fake_mode,
-                self._options,
+                Tracer(fake_mode, self._options),
                 self._compilation,
                 self._new_record(),
             )
@@ -253,6 +305,10 @@ class CompiledFunction:
 
 def _versions(values: Sequence[Any]) -> list[int]:
     return [x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in values]
+
+
+def is_compiled(node: Any) -> bool:
+    return getattr(node, "_forward_cls", None) is _Node
 
 
 class _Node(torch.autograd.Function):

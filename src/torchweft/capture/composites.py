@@ -35,6 +35,9 @@ class EagerComposites(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(func is dropout for dropout in _DROPOUTS) and not kwargs.get("inplace"):
             return self._dropout(*args, **kwargs)
+        if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], torch.SymFloat):
+            dtype = kwargs.get("dtype") or torch.get_default_dtype()
+            return torch.full((), args[0], **kwargs | {"dtype": dtype})
         if func in recurrent.CELLS and not kwargs:
             return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
         if func in recurrent.FUSED_ON_A_GPU and not kwargs and uses_triton(args[0].device):
@@ -56,6 +59,8 @@ class EagerComposites(TorchFunctionMode):
             return input
         if p == 1:
             return input * input.new_zeros(())
+        if isinstance(p, torch.SymFloat) and not self._eager_random:
+            return input * (torch.rand(input.shape, device=input.device) >= p) * (1 / (1 - p))
         if self._eager_random and not input.is_cuda:  # There, eager has a fused kernel.
             return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
         return torch.dropout(input, p, True)

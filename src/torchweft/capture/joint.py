@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +22,7 @@ from torchweft.capture.tracing import Tracer, reach_of
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
-from torchweft.core.interrupts import postponing_interrupts
+from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
 
 Function = Callable[[Tracer, Sequence[Any]], Sequence[Any]]
@@ -62,6 +64,8 @@ class Joint:
     result_assemblers: list[Assembler]
     differentiable: list[int]
     """The results that take a tangent."""
+    entangled: list[int]
+    """For each of those, a bit for each whose graph its backward would free a part of."""
     tangent_structures: list[subclasses.Structure]
     differentiated: list[int]
     gradient_assemblers: list[Assembler | None]
@@ -171,7 +175,16 @@ def trace_backward(
         return tangents, torch.autograd.grad(outputs, edges, tangents, allow_unused=True)
 
 
-@postponing_interrupts()
+def _entangled(reach: dict[Any, int], count: int) -> list[int]:
+    several = (node for node, bits in reach.items() if bits & (bits - 1))
+    shared = {reach[node] for node in several if private.saves_tensors(node)}
+    return [
+        functools.reduce(operator.or_, (bits for bits in shared if bits >> n & 1), 1 << n)
+        for n in range(count)
+    ]
+
+
+@PostponedInterrupts()
 def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Tracer) -> Joint:
     recorder, storages = tracer.recorder, tracer.recorder.storages
     inputs = [_stand_in(tracer, argument) for argument in arguments]
@@ -186,7 +199,9 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
 
     boundary = Boundary(inputs, outputs, storages)
     written = {n: old for n, old in before.items() if old.is_written}
-    changes_history = {n for n, old in written.items() if inputs[n].grad_fn is not old.grad_fn}
+    changes_history = {
+        n for n, old in written.items() if inputs[n].grad_fn not in (old.grad_fn, None)
+    }
     is_training = bool(changes_history) or any(x.requires_grad for x in boundary.tensors)
     written_outside, written_inside = [], {}
     for n, old in written.items():
@@ -236,10 +251,11 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     ]
 
     binders = _binders(flat, arguments)
+    known = {*binders, *tracer.given_symbols()}
     is_taken = [isinstance(x, Tensor | private.FakeScriptObject) for x in flat]
     graph_arguments = [n for n in range(len(flat)) if is_taken[n]]
-    graph = tracer.finish([*output_nodes, *remembered, *gradient_nodes], set(binders))
-    require_bound(graph, outputs, set(binders))
+    graph = tracer.finish([*output_nodes, *remembered, *gradient_nodes], known)
+    require_bound(graph, outputs, known)
     return Joint(
         graph=graph,
         output_count=len(output_nodes) + len(remembered),
@@ -255,6 +271,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         result_parts=result_parts,
         result_assemblers=[*map(Assembler, boundary.tensors)],
         differentiable=differentiable,
+        entangled=_entangled(tracer.reach or {}, len(differentiable)),
         tangent_structures=[*map(subclasses.Structure.of, tangents)],
         differentiated=differentiated,
         gradient_assemblers=[None if g is None else Assembler(g) for g in gradients],

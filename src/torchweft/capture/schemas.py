@@ -30,6 +30,15 @@ def written_arguments(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
+def written_tensors(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Batch norm's schemas do not own up to its running statistics."""
+    named, written = by_name(op, args, kwargs), written_arguments(op)
+    if named.get("training", True):
+        written += ("running_mean", "running_var")
+    values = [named[name] for name in written if named.get(name) is not None]
+    return [x for value in values for x in (value if isinstance(value, tuple | list) else [value])]
+
+
 def _inputs(op: OpOverload) -> list[tuple[str, str]]:
     return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
 

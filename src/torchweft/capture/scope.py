@@ -13,7 +13,7 @@ import torch
 
 from torchweft.capture import dynamo
 from torchweft.capture.backend import Backend
-from torchweft.capture.step.origins import Author, author_of_file
+from torchweft.capture.origins import Author, author_of_file
 from torchweft.core.devices import autocast
 from torchweft.core.options import Options
 from torchweft.core.records import Remark

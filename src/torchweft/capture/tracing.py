@@ -54,6 +54,8 @@ class Tracer:
     ) -> None:
         self.recorder = recorder(fake_mode, options, self)
         self.line = "?"
+        self.given_symbols: Callable[[], set[str]] = set
+        """Names those whose values the caller will give, though no argument has them."""
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
         self._checkpoint: int | None = None

@@ -20,6 +20,22 @@ _AUTOCAST_TYPES = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
+class TapeOptions:
+    """What only a way in that runs the user's Python can choose."""
+
+    fullgraph: bool = False
+    """Raise where a step would be cut."""
+    dynamic: bool | None = None
+    """Sizes are inputs from the start (True), never (False), or once they have varied."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.fullgraph, bool):
+            raise ValueError(f"fullgraph must be True or False, not {self.fullgraph!r}")
+        if not isinstance(self.dynamic, bool | None):
+            raise ValueError(f"dynamic must be True, False or None, not {self.dynamic!r}")
+
+
+@dataclass(frozen=True)
 class Options:
     eager_random: bool = False
     """Draw random numbers with PyTorch, so that they are eager's very numbers."""

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -48,6 +49,30 @@ class Remark:
 
     line: str
     text: str
+
+
+@dataclass(frozen=True)
+class Gain:
+    """What compiling has cost and saved. A time is None until a step of that kind has run."""
+
+    steps: int
+    compile_seconds: float
+    eager_step_seconds: float | None = None
+    step_seconds: float | None = None
+    kernel_share: float | None = None
+    """Of a compiled step's time, the part in Weft's programs."""
+
+    @property
+    def speedup(self) -> float | None:
+        eager, compiled = self.eager_step_seconds, self.step_seconds
+        return eager / compiled if eager and compiled else None
+
+    @property
+    def repaid_at(self) -> int | None:
+        """The number of compiled steps that save as much time as compiling took."""
+        eager, compiled = self.eager_step_seconds, self.step_seconds
+        is_faster = eager and compiled and eager > compiled
+        return math.ceil(self.compile_seconds / (eager - compiled)) if is_faster else None  # type: ignore[operator]
 
 
 @dataclass

@@ -5,12 +5,19 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from torchweft.core.records import Compilation, GraphRecord, Remark
+from torchweft.core.records import Compilation, Gain, GraphRecord, Remark
 from torchweft.report import wording
 
 
 class Overview:
-    def __init__(self, compilations: Sequence[Compilation], graph_breaks: Iterable[Remark]) -> None:
+    def __init__(
+        self,
+        compilations: Sequence[Compilation],
+        graph_breaks: Iterable[Remark],
+        cuts: Iterable[Remark] = (),
+        gain: Gain | None = None,
+    ) -> None:
+        self.cuts = Counter(dict.fromkeys(cuts, 1))
         self.graphs = {
             name: graph
             for number, compilation in enumerate(compilations, 1)
@@ -38,12 +45,14 @@ class Overview:
                 seconds[stage] += taken
         self.seconds = dict(sorted(seconds.items(), key=lambda entry: -entry[1]))
         """By stage, the slowest first."""
+        self.gain = gain or Gain(0, sum(seconds.values()))
+        self._is_taped = gain is not None
 
     @property
     def remarks(self) -> dict[str, Counter[Remark]]:
         return {
             "compilations": self.causes,
-            "graph breaks": self.graph_breaks,
+            **({"cuts": self.cuts} if self._is_taped else {"graph breaks": self.graph_breaks}),
             "fallbacks": self.fallbacks,
             "library calls": self.library_calls,
         }

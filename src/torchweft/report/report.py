@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchweft.core.records import Compilation, KernelSummary, Remark
+from torchweft.core.records import Compilation, Gain, KernelSummary, Remark
 from torchweft.report import page, screen
 from torchweft.report.overview import Overview
 from torchweft.report.profile import Profile, measure, measure_on_made_up_data
@@ -21,9 +21,11 @@ class Report:
         compilations: Sequence[Compilation],
         compiled: Any = None,
         graph_breaks: Iterable[Remark] = (),
+        cuts: Iterable[Remark] = (),
+        gain: Gain | None = None,
     ) -> None:
         self._compiled, self._live = compiled, compilations
-        self._overview = overview = Overview(compilations, graph_breaks)
+        self._overview = overview = Overview(compilations, graph_breaks, cuts, gain)
         graphs = list(overview.graphs.values())
         self.compilations: int = len(compilations)
         """A forward with its backward is one."""
@@ -36,6 +38,15 @@ class Report:
         """Each call that runs in PyTorch because that is faster."""
         self.graph_breaks: list[str] = [f"{x.line}: {x.text}" for x in overview.graph_breaks]
         """Each place where Dynamo ended a graph or gave up a function, and why."""
+        self.cuts: list[str] = [f"{x.line}: {x.text}" for x in overview.cuts]
+        """Each place where a step stopped being one program, why, and how to avoid it."""
+        self.compile_seconds: float = overview.gain.compile_seconds
+        self.kernel_share: float | None = overview.gain.kernel_share
+        """The part of a compiled step's time that is spent in Weft's programs."""
+        self.speedup: float | None = overview.gain.speedup
+        """Against eager, roughly: the time in eager comes from the first sights of the step."""
+        self.repaid_at: int | None = overview.gain.repaid_at
+        """The number of compiled steps that save as much time as compiling took."""
         self.arena_bytes: int = overview.arena_bytes
         """The memory that each calling thread needs for intermediates, at the compiled sizes."""
 

@@ -10,7 +10,7 @@ from torchweft.core.records import KernelSummary, Remark
 from torchweft.report import wording
 from torchweft.report.overview import Overview
 
-_ROWS = 16
+_ROWS = 14
 """For the entries of all the lists. With the headings, that makes 24."""
 _COLUMNS = 120
 _STAGES = 4
@@ -47,6 +47,7 @@ def _totals(overview: Overview) -> Iterator[str]:
         stages[_STAGES:] = [("other stages", sum(seconds for _, seconds in rest))]
     parts = ", ".join(f"{stage} {seconds:.2f}" for stage, seconds in stages)
     yield f"compile time: {sum(overview.seconds.values()):.2f} s" + (f" ({parts})" if parts else "")
+    yield from wording.gain(overview.gain)
 
 
 def _shares(wanted: Sequence[int]) -> list[int]:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import linecache
 import os
 import re
+from collections.abc import Iterator
+
+from torchweft.core.records import Gain
 
 _LONGEST_PLACE = 44
 
@@ -21,6 +24,18 @@ def duration(seconds: float) -> str:
         if seconds * scale >= 1:
             return f"{seconds * scale:.1f} {unit}"
     return f"{seconds * 1e6:.1f} us"
+
+
+def gain(gain: Gain) -> Iterator[str]:
+    if gain.step_seconds is None:
+        return
+    yield f"step: {duration(gain.step_seconds)}, of which {gain.kernel_share:.0%} is in Weft's kernels"
+    if gain.speedup is not None:
+        repaid = f"after {gain.repaid_at:,} steps" if gain.repaid_at else "never"
+        yield (
+            f"speed: {gain.speedup:.1f}x eager (rough: from a few cold steps, so it may be well "
+            f"too high); compiling is repaid {repaid}"
+        )
 
 
 def split(line: str) -> tuple[str, int]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchweft.core.errors import ToolchainError
-from torchweft.core.interrupts import allow_interrupt, postponing_interrupts
+from torchweft.core.interrupts import PostponedInterrupts, allow_interrupt
 from torchweft.runtime.cache import Cache, digest, digest_folder, open_cache
 from torchweft.runtime.processor import Processor
 
@@ -128,7 +128,7 @@ def _compile(
     return [f"{name}.o" for name in (*own, *shared)]
 
 
-@postponing_interrupts()
+@PostponedInterrupts()
 def _run_all(commands: list[list[str]], scratch: Path) -> None:
     """Run the commands, one per usable core. None outlives a failure or an interrupt."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

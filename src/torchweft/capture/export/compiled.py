@@ -22,6 +22,7 @@ from torchweft.capture.export.private import JointWithDescriptors, is_in_forward
 from torchweft.capture.export.replay import Replay
 from torchweft.capture.export.shapes import new_size
 from torchweft.capture.joint import Argument
+from torchweft.capture.tracing import Tracer
 from torchweft.core import private
 from torchweft.core.descriptors import Mutation
 from torchweft.core.errors import CaptureError, Untraceable
@@ -84,7 +85,11 @@ class _Variant:
             self.replay = Replay(plan)
             try:
                 self.function = CompiledFunction(
-                    self.replay, arguments, fake_mode, options, compilation, compilation.forward
+                    self.replay,
+                    arguments,
+                    Tracer(fake_mode, options),
+                    compilation,
+                    compilation.forward,
                 )
             except Untraceable as cause:
                 raise CaptureError(f"Weft cannot compile this graph, because {cause}.") from cause

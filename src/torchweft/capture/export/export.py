@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_unflatten
 
 from torchweft.capture import subclasses
 from torchweft.capture.boundary import is_plain_view
+from torchweft.capture.export import blame
 from torchweft.capture.export.attributes import Attributes
 from torchweft.capture.export.interface import (
     Form,
@@ -36,8 +37,7 @@ from torchweft.capture.export.private import reparametrized
 from torchweft.capture.export.recorder import ExportRecorder
 from torchweft.capture.export.shapes import Shapes, dims_by_leaf
 from torchweft.capture.joint import Before, trace_backward
-from torchweft.capture.step import blame
-from torchweft.capture.step.origins import Author, author_of_file, user_line
+from torchweft.capture.origins import Author, author_of_file, user_line
 from torchweft.capture.subclasses import Structure
 from torchweft.capture.tracing import Tracer
 from torchweft.core import private

@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from torchweft.capture import schemas, subclasses
 from torchweft.capture.aliasing import Storage
+from torchweft.capture.origins import user_line
 from torchweft.capture.recorder import Recorder, tensors_in
-from torchweft.capture.step.origins import user_line
 from torchweft.capture.tracing import Tracer
 from torchweft.core import private
 from torchweft.core.errors import Untraceable

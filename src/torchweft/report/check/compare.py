@@ -8,17 +8,15 @@ from typing import Any, get_args
 
 import torch
 
-from torchweft.capture.step import trees
-from torchweft.capture.step.adapted import adapted
-from torchweft.capture.step.compiled import CompiledStep
-from torchweft.capture.step.distributed import as_if_all_ranks_were_this_one
+from torchweft.capture.snapshot import trees
+from torchweft.capture.snapshot.snapshot import Snapshot
+from torchweft.capture.tape.step import CompiledStep
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.report.check.calls import BackwardFails, Call, Results
 from torchweft.report.check.draws import Replay
 from torchweft.report.check.kernels import Inspection, has_nan
 from torchweft.report.check.lowerings import LoweringAudit
 from torchweft.report.check.modes import Float64
-from torchweft.report.check.snapshot import Snapshot
 from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding, Phase, Verdict
 

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torchweft.capture.origins import user_line
 from torchweft.capture.recorder import tensors_in
-from torchweft.capture.step.origins import user_line
 from torchweft.core import private
 from torchweft.core.registry import registry
 from torchweft.lowering.decompositions import DECOMPOSITIONS

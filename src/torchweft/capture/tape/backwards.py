@@ -1,0 +1,183 @@
+"""What a session does at `backward`, `grad`, and whatever else asks for a tensor's own gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.capture.compiled import is_compiled
+from torchweft.capture.origins import remark_here
+from torchweft.capture.recorder import tensors_in
+from torchweft.capture.tape import gradients
+from torchweft.capture.tape.modes import HOOKS
+from torchweft.capture.tape.observation import HEAVY, Observation
+from torchweft.capture.tape.operands import Obstacle
+from torchweft.capture.tape.pending import Pending
+from torchweft.capture.tape.session import Args, Kwargs, Session
+from torchweft.capture.tape.tape import UNKNOWN
+from torchweft.core import private
+from torchweft.core.errors import CaptureError
+
+_OWN_GRADIENT = "the gradient of an intermediate tensor is asked for"
+_REDUCER = "DistributedDataParallel averages the gradients inside the backward"
+_UNUSUAL = "PyTorch runs a backward with these arguments"
+
+
+def _sequence(value: Any) -> list[Any]:
+    return [value] if value is None or isinstance(value, Tensor) else list(value)
+
+
+def backward(session: Session, func: Any, args: Args, kwargs: Kwargs) -> None:
+    """`Tensor.backward` or `torch.autograd.backward`."""
+    roots, tangents = _sequence(args[0]), kwargs.get("gradient", kwargs.get("grad_tensors"))
+    retains, inputs = bool(kwargs.get("retain_graph")), kwargs.get("inputs")
+    tape = session.tape
+    try:
+        with private.disable_functions():
+            leaves = _leaves(session, inputs)
+            if kwargs.get("create_graph") or not all(map(_can_add_to, leaves)):
+                raise Obstacle(_UNUSUAL)
+        given = roots, tangents if tangents is None else _sequence(tangents), leaves, retains
+        found = _defer(session, gradients.of_leaves, given, {}, leaves)
+    except Obstacle as obstacle:
+        _in_pytorch(session, func, args, kwargs, tensors_in(inputs), str(obstacle))
+    else:
+        old, new = [], []
+        with private.disable_functions():
+            for leaf, gradient in zip(leaves, found, strict=True):
+                if gradient is None:
+                    continue
+                if (earlier := leaf.grad) is None:
+                    leaf.grad = gradient
+                else:
+                    old.append(earlier)
+                    new.append(gradient)
+        del leaves, given, found
+        session.after_backward(tape, accumulates=bool(old))
+        if old:
+            with torch.no_grad():
+                session.route(torch._foreach_add_, (old, new), {})
+    session.graph_is_open &= retains or bool(kwargs.get("create_graph"))
+
+
+def _leaves(session: Session, inputs: Any) -> list[Any]:
+    slots = session.tape.slots
+    if inputs is None:
+        return slots.leaves_at(session.tape.leaves)
+    wanted = {slots.by_id.get(id(x)) for x in _sequence(inputs)}
+    if not wanted.issubset(session.tape.leaves):
+        raise Obstacle(_UNUSUAL)
+    return slots.leaves_at([slot for slot in session.tape.leaves if slot in wanted])
+
+
+def _can_add_to(leaf: Tensor) -> bool:
+    gradient = leaf.grad
+    return gradient is None or not (gradient.is_sparse or gradient.requires_grad)
+
+
+def grad(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`torch.autograd.grad`."""
+    roots, inputs = _sequence(args[0]), _sequence(args[1])
+    settings = dict(kwargs)
+    tangents = settings.pop("grad_outputs", None)
+    try:
+        if settings.pop("is_grads_batched", False) or isinstance(args[1], dict):
+            raise Obstacle(_UNUSUAL)
+        given = roots, tangents if tangents is None else _sequence(tangents), inputs
+        leaves = session.tape.slots.leaves_at(session.tape.leaves)
+        return _defer(session, gradients.of_inputs, given, settings, leaves)
+    except Obstacle as obstacle:
+        return _in_pytorch(session, func, args, kwargs, tensors_in(inputs), str(obstacle))
+
+
+def _defer(
+    session: Session, func: Callable[..., Any], args: Args, kwargs: Kwargs, leaves: Sequence[Any]
+) -> Any:
+    settings, tape, roots = session.modes(), session.tape, args[0]
+    with private.disable_functions():
+        if not all(isinstance(x, Tensor) and tape.slots.is_result(x) for x in roots):
+            raise Obstacle(gradients.HISTORY)
+        if session.has_reducer:
+            raise Obstacle(_REDUCER)
+        if gradients.has_hooks(leaves) or settings[HOOKS] is not None:
+            raise Obstacle(gradients.HOOKED)
+        key = tape.key(func, settings, args, kwargs)
+        result = session.follow(key)
+    if result is UNKNOWN:
+        session.start_recording(key)
+        with private.disable_functions():
+            try:
+                gradients.require_own_graph(roots, tape.slots)
+            except Obstacle as obstacle:
+                tape.last.obstacles[key] = str(obstacle)
+                raise
+        result = func(*args, **kwargs)
+        with private.disable_functions():
+            try:
+                outcome = Observation(tape.slots, (), False).outcome(result)
+            except Obstacle:
+                cause = tape.last.obstacles[key] = "a gradient is sparse"
+                session.cut(cause)
+                session.list_cut()
+            else:
+                session.add(key, outcome._replace(work=HEAVY))
+    if tape.checkpoints.regions and session.tape is tape and not tape.is_recording:
+        with session:
+            tape.checkpoints.repeat_python(tape.entries)
+    return result
+
+
+def _in_pytorch(
+    session: Session, func: Any, args: Args, kwargs: Kwargs, inputs: Sequence[Tensor], cause: str
+) -> Any:
+    may_compile = all([want_gradient(session, tensor) for tensor in inputs])
+    was_cut = session.was_cut
+    session.cut(cause, may_compile)
+    session.list_cut(None if was_cut else cause)
+    if session.has_bridges and any(
+        isinstance(getattr(node, "variable", None), Pending)
+        for node in gradients.nodes_behind(tensors_in(args[0]))
+    ):
+        if inputs:
+            raise CaptureError(
+                f"{remark_here('').line}: an `autograd.Function` or an extension took a deferred "
+                "tensor for the first time in this step, so this gradient cannot be taken. "
+                "Run the step again: Weft now computes that tensor in time."
+            )
+        kwargs = {**kwargs, "retain_graph": True}  # The bridges go through parts of it again.
+    return func(*args, **kwargs)
+
+
+def want_gradient(session: Session, tensor: Tensor) -> bool:
+    """A program's outputs do not depend on each other, so one must end where `tensor` is made.
+
+    Says whether the tape as it stands may be compiled.
+    """
+    tape = session.tape
+    with private.disable_functions():
+        if tape.slots.is_result(tensor):
+            entry = tape.entry_that_made(tape.slots.by_id[id(tensor)])
+        else:
+            entry = session.makers.get(tensor)
+        if entry is None or not tensor.requires_grad:
+            return True
+        entry.cut_after = entry.cut_after or remark_here(_OWN_GRADIENT)
+        if not isinstance(tensor, Pending) and is_compiled(tensor.grad_fn):
+            raise CaptureError(
+                f"{remark_here('').line}: {_OWN_GRADIENT}, but a cut has already compiled what is "
+                "computed from it. Ask straight after the tensor is made, or before the value is "
+                "read that causes the cut."
+            )
+    return entry is tape.last or not isinstance(tensor, Pending)
+
+
+def hook(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`register_hook` and `retain_grad`. A leaf's hooks are looked at by the backward."""
+    tensor = args[0]
+    may_compile = want_gradient(session, tensor)
+    if session.tape.slots.is_result(tensor) or session.tape.is_rewired(tensor):
+        session.cut(gradients.HOOKED, may_compile)
+    return func(*args, **kwargs)

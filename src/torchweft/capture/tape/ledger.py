@@ -1,0 +1,90 @@
+"""Where the time of a session's steps goes, and whether deferring their calls pays."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict, deque
+
+from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.tape import Tape
+from torchweft.core.records import Gain
+
+_WINDOW, _MOST_UNCOMPILED = 32, 28
+"""A session gives up once that many of the latest steps have run mostly in PyTorch."""
+_MOST_LABELS = 16
+_NOTICEABLY_SLOWER = 1.1
+
+
+class _Timings:
+    """Of steps that are alike."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.eager: deque[float] = deque(maxlen=_WINDOW)
+        self.compiled: deque[float] = deque(maxlen=_WINDOW)
+        self.in_programs: deque[float] = deque(maxlen=_WINDOW)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.overhead = 0.0
+        """What recording has added to this step."""
+        self.is_in_vain = False
+        self._uncompiled: deque[bool] = deque(maxlen=_WINDOW)
+        self._timings: dict[object, _Timings] = defaultdict(_Timings)
+        self._started = self._compiling = self._in_programs = 0.0
+        self._calls_compiled = self._calls_not = 0
+        self._has_compared = False
+
+    def begin_step(self, paths: Paths) -> None:
+        self._started, self._compiling = time.perf_counter(), paths.seconds
+        self.overhead = self._in_programs = 0.0
+        self._calls_compiled = self._calls_not = 0
+
+    def count(self, tape: Tape, paths: Paths) -> None:
+        """A tape that has just run."""
+        if tape.program:
+            self._calls_compiled += len(tape.entries)
+            self._in_programs += tape.seconds
+        elif tape.is_recording or paths.is_worth_compiling(tape.last):
+            self._calls_not += len(tape.entries)
+
+    def end_step(self, paths: Paths, label: object) -> str | None:
+        """Gives what the user should hear of, once."""
+        seconds = time.perf_counter() - self._started - (paths.seconds - self._compiling)
+        if label not in self._timings and len(self._timings) == _MOST_LABELS:
+            del self._timings[next(iter(self._timings))]
+        timings, is_uncompiled = self._timings[label], self._calls_not > self._calls_compiled
+        timings.count += 1
+        self._uncompiled.append(is_uncompiled)
+        if not self._calls_compiled:
+            timings.eager.append(seconds - self.overhead)
+        elif not self._calls_not:
+            timings.compiled.append(seconds)
+            timings.in_programs.append(self._in_programs)
+        if is_uncompiled and sum(self._uncompiled) >= _MOST_UNCOMPILED:
+            self.is_in_vain = True
+            return (
+                f"{_MOST_UNCOMPILED} of the last {_WINDOW} steps took a path that had no program, "
+                "so every later step runs in PyTorch. Pad or bucket what varies, so that steps "
+                "make the same calls"
+            )
+        if len(timings.compiled) == _WINDOW and not self._has_compared:
+            self._has_compared, gain = True, self.gain(paths)
+            if gain.speedup is not None and gain.speedup * _NOTICEABLY_SLOWER < 1:
+                return (
+                    f"a step takes {1 / gain.speedup:.1f} times as long as it did in PyTorch, and "
+                    f"only {gain.kernel_share:.0%} of it is tensor work that Weft has compiled"
+                )
+        return None
+
+    def gain(self, paths: Paths) -> Gain:
+        steps = max((timings.count for timings in self._timings.values()), default=0)
+        if not (known := [timings for timings in self._timings.values() if timings.compiled]):
+            return Gain(steps, paths.seconds)
+        compiled = sum(statistics.median(timings.compiled) for timings in known)
+        share = sum(statistics.median(timings.in_programs) for timings in known) / compiled
+        is_known = all(timings.eager for timings in known)
+        eager = sum(min(timings.eager) for timings in known) if is_known else None
+        return Gain(steps, paths.seconds, eager, compiled, share)

@@ -1,0 +1,138 @@
+"""A call of a stock module that has no hooks as one entry, so that its Python need not run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchweft.capture.tape.operands import StateKinds
+
+# The forward of each depends on its attributes alone, and changes none of them.
+_STOCK = frozenset(
+    getattr(nn, name)
+    for name in """Sequential Identity Linear Flatten Conv1d Conv2d Conv3d Embedding Dropout
+    LayerNorm RMSNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d MaxPool1d MaxPool2d AvgPool1d
+    AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish
+    Tanh Sigmoid Softplus Hardswish Softmax LogSoftmax RNNCell GRUCell LSTMCell""".split()
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TABLES = ("_parameters", "_buffers")
+_SIMPLE = (bool, int, float, str, type(None))
+_MOST_CHANGES = 16
+"""An attribute that keeps changing can become an input only if the module's own Python runs."""
+OVERRIDE = "_compiled_call_impl"
+
+
+class Blueprint(NamedTuple):
+    """All of a module but its tensors. It takes those in order, and then the call's arguments."""
+
+    kind: type[nn.Module]
+    attributes: tuple[tuple[str, Any], ...]
+    tensors: tuple[tuple[str, bool], ...]
+    """The name of each parameter and buffer, and whether it is not None."""
+    children: tuple[Blueprint, ...]
+
+    def __call__(self, tensors: Sequence[Tensor], *args: Any) -> Any:
+        return self._forward(iter(tensors), *args)
+
+    def _forward(self, tensors: Iterator[Tensor], *args: Any) -> Any:
+        if self.kind is nn.Sequential:
+            (value,) = args
+            for child in self.children:
+                value = child._forward(tensors, value)
+            return value
+        double = object.__new__(self.kind)
+        vars(double).update(self.attributes)
+        vars(double).update(
+            (name, next(tensors) if there else None) for name, there in self.tensors
+        )
+        return double.forward(*args)
+
+
+def _is_simple(value: Any) -> bool:
+    return all(map(_is_simple, value)) if type(value) is tuple else type(value) in _SIMPLE
+
+
+def _blueprint(module: Any) -> Blueprint | None:
+    kind, attributes = type(module), vars(module)
+    if (
+        kind not in _STOCK
+        or not kind.forward.__module__.startswith("torch.nn.")
+        or any(map(attributes.get, _HOOKS))
+        or attributes.get("momentum", 0) is None  # It reads its count of batches.
+        or (module._modules and kind is not nn.Sequential)
+    ):
+        return None
+    public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
+    children = [*map(_blueprint, module._modules.values())]
+    if None in children or not all(_is_simple(value) for _, value in public):
+        return None
+    hidden = [(n, x) for n, x in attributes.items() if n.startswith("_") and _is_simple(x)]
+    hidden += [(n, tuple(x)) for n, x in attributes.items() if n.startswith("_reversed_padding")]
+    tensors = [(name, x is not None) for table in _TABLES for name, x in attributes[table].items()]
+    return Blueprint(kind, (*public, *hidden), tuple(tensors), tuple(children))  # type: ignore[arg-type]
+
+
+def outermost_stock(module: nn.Module) -> Iterator[nn.Module]:
+    if _blueprint(module):
+        yield module
+    elif not isinstance(module, nn.DataParallel):  # Its replicas would copy the override.
+        for child in module.children():
+            yield from outermost_stock(child)
+
+
+def _parts(module: Any) -> Iterator[nn.Module]:
+    """In the order of `Blueprint`, and a shared one as often as it appears."""
+    yield module
+    for child in module._modules.values():
+        yield from _parts(child)
+
+
+class WatchedModule:
+    """Keeps the blueprint of one module current, at the cost of comparing its attributes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.kinds = module, StateKinds()
+        self._known: dict[Blueprint | None, Blueprint | None] = {}
+        self._parts: list[nn.Module] = []
+
+    def _read(self) -> None:
+        self._parts = parts = [*_parts(self.module)]
+        self._forwards = [type(part).forward for part in parts]
+        self._tables = [table for part in parts for table in map(vars(part).get, _TABLES) if table]
+        # A table that holds tensors is compared by identity, and any other with a copy.
+        self._attributes = [
+            {
+                name: value.copy()
+                if isinstance(value, dict) and not (value and name in _TABLES)
+                else value
+                for name, value in vars(part).items()
+            }
+            for part in parts
+        ]
+        blueprint = _blueprint(self.module)
+        self.blueprint = self._known.setdefault(blueprint, blueprint)
+        self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)
+        self._count = len(self._tensors())
+
+    def _tensors(self) -> list[Tensor]:
+        return [x for table in self._tables for x in table.values() if x is not None]
+
+    def tensors(self) -> list[Tensor] | None:
+        """Those that `blueprint` takes, or None if the module's own Python has to run."""
+        if self._parts and self._is_unchanged() and len(tensors := self._tensors()) == self._count:
+            return tensors if self.blueprint else None
+        if len(self._known) > _MOST_CHANGES:
+            return None
+        self._read()
+        return self._tensors() if self.blueprint else None
+
+    def _is_unchanged(self) -> bool:
+        try:
+            return [*map(vars, self._parts)] == self._attributes and self._forwards == [
+                type(part).forward for part in self._parts
+            ]
+        except (RuntimeError, ValueError):  # Tensors or arrays were compared.
+            return False

@@ -1,0 +1,248 @@
+"""The arguments of a call as a template, which compares by value and can be filled in again.
+
+In a template an `int` is the slot of a tensor, and the classes `int` and `float` stand for numbers.
+The numbers themselves are kept apart, since they may vary while the path stays the same.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import math
+import sys
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from torchweft.capture.tape import functions
+from torchweft.capture.tape.pending import Pending, computed, has_freed_graph
+from torchweft.core import private
+
+Layout = tuple[Sequence[Any], Sequence[Any]]
+"""A shape and its strides."""
+_CONSTANTS = frozenset(
+    (type(None), type(...), str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+)
+_TRUTHS = ((bool, False), (bool, True))  # A bare one would equal a slot.
+
+
+class Obstacle(Exception):
+    """The call cannot be deferred. The message is the cause, with a way out if there is one."""
+
+
+class History(enum.Enum):
+    NONE, OPEN, FREED = range(3)
+
+
+class Kind(NamedTuple):
+    """All that a program assumes of an input. The layout of one that may vary is only a rank."""
+
+    cls: type
+    dispatch_keys: int
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+    history: History
+    layout: int | Layout
+
+
+def _kind(tensor: Tensor, layout: int | Layout) -> tuple[Any, ...]:
+    history = History.NONE
+    if not tensor.is_leaf:
+        history = History.FREED if has_freed_graph(tensor) else History.OPEN
+    keys = private.dispatch_keys(tensor).raw_repr()
+    return type(tensor), keys, tensor.dtype, tensor.device, tensor.requires_grad, history, layout
+
+
+class StateKinds:
+    """Describes the tensors of one module or optimizer, at once while they stay as they were."""
+
+    def __init__(self) -> None:
+        self._guard: Any = None
+        self._kinds: list[tuple[Any, ...]] = []
+        self.are_exposed = self.has_histories = False
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+        if len(tensors) != len(self._kinds) or not (self._guard and self._guard.check(*tensors)):
+            try:
+                self._kinds = [_kind(x, (x.shape, x.stride())) for x in tensors]
+                self.are_exposed = any(map(is_exposed, tensors))
+                self.has_histories = not all(x.is_leaf for x in tensors)
+            except (AttributeError, RuntimeError):
+                self._guard = None
+                raise Obstacle(_NOT_DENSE) from None
+            # The guard cannot tell a leaf from a tensor with a history.
+            is_sure = all(isinstance(x, Parameter) or not x.requires_grad for x in tensors)
+            self._guard = is_sure and private.TensorGuards(
+                *tensors,
+                dynamic_dims_sizes=[[*x.shape] for x in tensors],
+                dynamic_dims_strides=[[*x.stride()] for x in tensors],
+            )
+        return self._kinds
+
+
+_NOT_DENSE = "a sparse, nested or quantized tensor is left to PyTorch"
+
+
+def is_exposed(tensor: Tensor) -> bool:
+    """Whether NumPy or other code outside PyTorch may read and write its memory."""
+    storage = tensor.untyped_storage()
+    return not (storage.resizable() or storage.is_shared())
+
+
+class Slots:
+    """The tensors of a tape, numbered as they appear, and what the current call has added."""
+
+    def __init__(self) -> None:
+        self.tensors: list[Any] = []
+        """A result that PyTorch has computed is held weakly, so that it dies as in eager."""
+        self.by_id: dict[int, int] = {}
+        self.versions: list[tuple[Tensor, int]] = []
+        self.numbers: list[Any] = []
+        self.sizes: list[int] = []
+        self.kinds: list[tuple[Any, ...]] = []
+        self.histories: list[Any] = []
+        """The autograd nodes of the inputs."""
+        self.call: Any = None
+        """The function and the arguments that a template is being made of, if it may write."""
+
+    def at(self, slot: int) -> Any:
+        tensor = self.tensors[slot]
+        return tensor() if type(tensor) is weakref.ref else tensor
+
+    def leaves_at(self, slots: Sequence[int]) -> list[Tensor]:
+        """One that has died is in no graph, so any tensor without a gradient can take its slot."""
+        leaves = [*map(self.at, slots)]
+        for n, slot in enumerate(slots):
+            if leaves[n] is None:
+                leaves[n] = torch.empty(0)
+                self.hold_weakly(slot, leaves[n])
+        return leaves
+
+    def hold_weakly(self, slot: int, tensor: Tensor) -> None:
+        key, by_id = id(tensor), self.by_id
+        by_id[key], self.tensors[slot] = slot, weakref.ref(tensor, lambda _: by_id.pop(key, None))
+
+    def is_result(self, tensor: Tensor) -> bool:
+        slot = self.by_id.get(id(tensor))
+        return slot is not None and (
+            isinstance(tensor, Pending) or type(self.tensors[slot]) is weakref.ref
+        )
+
+    def begin_call(self, count: int) -> None:
+        """Forgets what a call that did not become an entry has added after the first `count`."""
+        self.numbers, self.sizes, self.kinds = [], [], []
+        while len(self.tensors) > count:
+            tensor = self.tensors.pop()
+            self.by_id.pop(id(tensor), None)
+            if self.versions and self.versions[-1][0] is tensor:
+                self.versions.pop()
+
+    def template(self, values: Iterable[Any]) -> tuple[Any, ...]:
+        parts: list[Any] = []
+        by_id = self.by_id
+        for value in values:
+            kind = type(value)
+            if kind in _CONSTANTS:
+                parts.append(value)
+            elif (slot := by_id.get(id(value))) is not None:
+                parts.append(slot)
+            elif kind is int or (kind is float and 0 < abs(value) < math.inf):
+                self.numbers.append(value)
+                parts.append(kind)
+            elif kind is bool:
+                parts.append(_TRUTHS[value])
+            elif isinstance(value, Tensor):
+                parts.append(self._input(value))
+            elif kind is tuple or kind is list:
+                parts.append((kind, *self.template(value)))
+            else:
+                parts.append(self._unusual(value))
+        return tuple(parts)
+
+    def _unusual(self, value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice, *self.template((value.start, value.stop, value.step))
+        if isinstance(value, tuple | list):
+            return list if isinstance(value, list) else tuple, *self.template(value)
+        if type(value) is float and repr(value) == "0.0":
+            self.numbers.append(value)
+            return float
+        if type(value) in (float, complex):  # No symbol stands for these, and NaN equals nothing.
+            return type(value), repr(value)
+        if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.number | numpy.bool_):
+            return self.template([value.item()])[0]
+        raise Obstacle(f"an argument is a {type(value).__name__}, so the call runs in PyTorch")
+
+    def _input(self, tensor: Tensor) -> int:
+        if isinstance(tensor, Pending):
+            return self.template([computed(tensor)])[0]
+        try:
+            if isinstance(tensor, Parameter):
+                self.kinds.append(_kind(tensor, (tensor.shape, tensor.stride())))
+            else:
+                if is_exposed(tensor) and not tensor.requires_grad:
+                    tensor = self._steadied(tensor)
+                self.histories += [] if tensor.is_leaf else [tensor.grad_fn]
+                self.kinds.append(_kind(tensor, tensor.dim()))
+                self.sizes += (*tensor.shape, *tensor.stride())
+                if not tensor.is_inference():
+                    self.versions.append((tensor, tensor._version))
+        except RuntimeError:
+            raise Obstacle(_NOT_DENSE) from None
+        self.tensors.append(tensor)
+        slot = self.by_id[id(tensor)] = len(self.tensors) - 1
+        return slot
+
+    def _steadied(self, tensor: Tensor) -> Tensor:
+        """A copy, as NumPy may change the memory before the tape runs."""
+        if self.call and any(x is tensor for x in functions.written_by(*self.call)):
+            if functions.keeps_statistics(self.call[0]):
+                return tensor  # A checkpoint that is mapped from its file looks the same.
+            raise Obstacle("it writes to memory that NumPy or a file shares. Give it a clone")
+        return tensor.clone()
+
+    def of_state(self, tensors: Sequence[Tensor], describe: StateKinds) -> tuple[Any, ...]:
+        """As `template`, for many tensors whose sizes do not vary."""
+        keys, by_id = [*map(id, tensors)], self.by_id
+        slots = tuple(map(by_id.get, keys))
+        if None not in slots:
+            return slots
+        new = {key: x for key, x, slot in zip(keys, tensors, slots, strict=True) if slot is None}
+        self.kinds += describe([*new.values()])
+        if describe.has_histories:
+            self.histories += (tensor.grad_fn for tensor in new.values())
+        first = len(self.tensors)
+        self.tensors += new.values()
+        by_id.update(zip(new, itertools.count(first)))
+        return tuple(map(by_id.__getitem__, keys))
+
+
+def filled(template: Sequence[Any], tensors: Any, numbers: Iterator[Any]) -> list[Any]:
+    return [_filled(part, tensors, numbers) for part in template]
+
+
+def _filled(part: Any, tensors: Any, numbers: Iterator[Any]) -> Any:
+    if type(part) is int:
+        return tensors[part]
+    if part is int or part is float:
+        return next(numbers)
+    if type(part) is not tuple:
+        return part
+    kind, *inner = part
+    if kind in (bool, float, complex):
+        return kind(*inner)
+    items = filled(inner, tensors, numbers)
+    return slice(*items) if kind is slice else kind(items)
+
+
+def slots_in(template: Sequence[Any]) -> Iterator[int]:
+    for part in template:
+        if type(part) is int:
+            yield part
+        elif type(part) is tuple:
+            yield from slots_in(part)

@@ -1,0 +1,88 @@
+"""A tensor that has a shape and a type, but no memory yet. It never shows memory that is unwritten.
+
+Once it is computed, the same Python object becomes a plain tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from torchweft.capture.compiled import GRAPH_IS_FREED
+from torchweft.capture.tape.functions import METADATA
+from torchweft.core import private
+from torchweft.core.errors import WeftError
+
+_ANSWERED = METADATA | {Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
+
+
+class Pending(Tensor):
+    """Its own handlers serve what the tape's mode cannot see: other threads, and calls from C++."""
+
+    compute: ClassVar[Callable[[], None]]
+    """Runs the tape. Each tape has a subclass of its own."""
+    value: Tensor | None = None
+    """Set on the shell that C++ is left holding after the object itself has become plain."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _ANSWERED:
+            with private.disable_subclass_functions():
+                return func(*args, **(kwargs or {}))
+        return _on_values(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with private.with_every_dispatch_key():
+            args, kwargs = tree_map_only(Pending, computed, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map_only(Pending, computed, (args, kwargs or {}))
+    return func(*args, **kwargs)
+
+
+def computed(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Pending) and tensor.value is None:
+        type(tensor).compute()
+    if not isinstance(tensor, Pending):
+        return tensor
+    if tensor.value is None:
+        raise WeftError("This tensor was never computed, because an earlier operator raised.")
+    return tensor.value
+
+
+def settle(tensor: Tensor, value: Tensor) -> bool:
+    """`tensor` becomes `value`, which nothing else may hold. Says whether C++ held the shell."""
+    is_held = private.use_count(tensor) > 1
+    private.swap_contents(tensor, value)
+    # `Parameter(pending)` marks its argument instead of making a new object.
+    plain = torch.nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+    tensor.__class__, value.__class__ = plain, type(tensor)
+    if is_held:
+        value.value = tensor  # type: ignore[attr-defined]
+    return is_held
+
+
+def pass_gradients_on(shell: Tensor, tensor: Tensor) -> None:
+    """For an operator that took the shell behind the mode's back, and so takes it for a leaf."""
+    edge = torch.autograd.graph.get_gradient_edge(tensor)
+
+    def go_on(gradient: Tensor) -> None:
+        torch.autograd.backward(edge, gradient, True, torch.is_grad_enabled())
+
+    private.register_hook(shell, go_on)
+
+
+def with_freed_graph(value: Tensor) -> Tensor:
+    """As eager leaves a loss after its backward: it needs a gradient, but cannot give one."""
+    return private.DelayedError(GRAPH_IS_FREED, 1)(value.requires_grad_())
+
+
+def has_freed_graph(tensor: Tensor) -> bool:
+    return type(tensor.grad_fn) is private.ErrorNode

@@ -1,0 +1,405 @@
+"""The mode that sees each call to PyTorch, and either puts it on the tape or lets it run.
+
+A call goes on the tape if it touches a weight or a result of the tape. Any other runs at once,
+unless it would overtake a read or a write that the tape has put off. Then the tape is *cut*: it
+runs, and a new one begins.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchweft.capture.origins import remark_here, warn_user
+from torchweft.capture.recorder import tensors_in
+from torchweft.capture.tape import functions, modes
+from torchweft.capture.tape.entries import Entry, Guide, Key, Outcome
+from torchweft.capture.tape.ledger import Ledger
+from torchweft.capture.tape.modes import HOOKS, INFERENCE, current_modes
+from torchweft.capture.tape.observation import Observation, require_deferrable
+from torchweft.capture.tape.operands import Obstacle, slots_in
+from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.pending import Pending
+from torchweft.capture.tape.randomness import Winding
+from torchweft.capture.tape.tape import UNKNOWN, Tape
+from torchweft.core import private
+from torchweft.core.errors import CaptureError
+from torchweft.core.options import Options, TapeOptions
+from torchweft.core.records import Remark
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+Handler = Callable[["Session", Any, Args, Kwargs], Any]
+
+MOST_ENTRIES = 20_000
+_NO_KWARGS: Kwargs = MappingProxyType({})
+_OVERTAKES = "a call uses memory that a deferred call reads or writes. Give one of them a clone"
+
+
+class Session(TorchFunctionMode):
+    """One compiled step, or one `training()`. It belongs to one thread at a time.
+
+    `handlers` has the functions that are neither deferred nor run as they come.
+    """
+
+    is_one_call = True
+    """Whether a step is a call of a function, and so is worth compiling however small it is."""
+    own_hooks: Sequence[Callable[..., None]] = ()
+    """Those of the hooks after every optimizer's step that serve this session."""
+
+    def __init__(
+        self, options: Options, tape_options: TapeOptions, handlers: Mapping[Any, Handler]
+    ) -> None:
+        super().__init__()
+        self.lock, self.ledger = threading.RLock(), Ledger()
+        self.paths = Paths(options, tape_options.dynamic, self.complain)
+        self.cuts: dict[Remark, None] = {}
+        """Each place where a step has stopped being one program."""
+        self.fullgraph = tape_options.fullgraph
+        self.eager_random, self.winding = options.eager_random, Winding()
+        self.roots: set[int] = set()
+        """The `id` of each tensor that counts as a weight in this step."""
+        self.defers_everything = False
+        self.is_updating = False
+        self.graph_is_open = False
+        """Whether a tensor with a history may yet be differentiated, and so is worth deferring."""
+        self.has_bridges = False
+        self.has_reducer = False
+        self.has_given_up = False
+        self.makers = WeakIdKeyDictionary()
+        """For a differentiable result of an earlier tape, the entry that made it."""
+        self._handlers, self._process = handlers, os.getpid()
+        self._pending_type = type("Pending", (Pending,), {"compute": self._compute_for_others})
+        self._open_cut: Remark | None = None
+        self._remarks: dict[tuple[Entry, str], Remark] = {}
+        self._successors: dict[Entry | None, Guide | None] = {}
+        """For the last entry of a tape, the guide that the next tape followed."""
+        self._previous: Entry | None = None
+        self._tapes_in_step, self._sequence_number, self._thread = 0, 0, 0
+        self.tape = Tape(self.paths, self._pending_type, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in functions.METADATA:
+            with private.disable_subclass_functions():
+                return func(*args, **kwargs) if kwargs else func(*args)
+        with self.lock:
+            if (
+                self.tape.entries
+                and self._sequence_number != private.next_autograd_sequence_number()
+            ):
+                self.cut_behind(modes.OUTSIDE_THE_MODE)
+            try:
+                handler = self._handlers.get(func, Session.route)
+                return handler(self, func, args, kwargs or _NO_KWARGS)
+            finally:
+                self._sequence_number = private.next_autograd_sequence_number()
+
+    @property
+    def is_listening(self) -> bool:
+        """Whether a call made here and now would come to this mode first."""
+        return private.innermost_function_mode() is self
+
+    def outside_the_mode(self, call: Callable[..., Any], *args: Any) -> Any:
+        """For a module or an optimizer, whose call does not come through `__torch_function__`."""
+        with self.lock, private.disable_functions():
+            if (
+                self.tape.entries
+                and self._sequence_number != private.next_autograd_sequence_number()
+            ):
+                self.cut_behind(modes.OUTSIDE_THE_MODE)
+            try:
+                return call(*args)
+            finally:
+                self._sequence_number = private.next_autograd_sequence_number()
+
+    def route(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if self.wants(args) or (kwargs and self.wants(kwargs.values())) or self.defers_everything:
+            if self.tape.entries or self._may_begin(func, args, kwargs):
+                return self.defer(func, args, kwargs)
+        elif self.tape.entries and (touched := self._overtaken(func, args, kwargs)):
+            if all(id(tensor) in self.tape.slots.by_id for tensor in touched):
+                return self.defer(func, args, kwargs)
+            self.cut(_OVERTAKES)
+        return func(*args, **kwargs)
+
+    def wants(self, values: Iterable[Any]) -> bool:
+        for value in values:
+            if isinstance(value, Tensor):
+                if isinstance(value, Pending | Parameter) or self._is_root(value):
+                    return True
+            elif isinstance(value, tuple | list) and self.wants(value):
+                return True
+        return False
+
+    def _is_root(self, tensor: Tensor) -> bool:
+        if self.tape.is_recording and self.tape.slots.is_result(tensor):
+            return True
+        if tensor.requires_grad and (self.graph_is_open or tensor.is_leaf):
+            return True
+        if self.is_updating and not torch.is_grad_enabled():
+            return tensor.dim() > 0
+        return id(tensor) in self.roots
+
+    def _may_begin(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
+        """Loading, saving and converting weights is no part of a step."""
+        if os.getpid() != self._process or torch.is_anomaly_enabled() or private.is_jit_tracing():
+            return False
+        if self.defers_everything or self.is_updating or (args and id(args[0]) in self.roots):
+            return True
+        if torch.is_grad_enabled():
+            return func not in functions.DETACHES
+        return not (func in functions.MOVES_STATE or functions.written_by(func, args, kwargs))
+
+    def _overtaken(self, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
+        """The operands that keep the call from running before the tape."""
+        tape = self.tape
+        with private.disable_functions():
+            found = [x for x in functions.written_by(func, args, kwargs) if tape.inputs_under(x)]
+            if tape.written:
+                found += filter(tape.will_write, tensors_in((args, kwargs)))
+        return found
+
+    def defer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        try:
+            settings = self.modes()
+            if self.tape.checkpoints.is_repeating:
+                return self.tape.checkpoints.repeated(func, self.tape.slots.tensors)
+            self.tape.slots.call = func, args, kwargs
+            key = self.tape.key(func, settings, args, kwargs)
+            if (result := self.follow(key)) is UNKNOWN:
+                if self.begins_anew(key):
+                    self.tape.slots.call = None
+                    return self.route(func, args, kwargs)
+                result = self.record(key, func, args, kwargs)
+        except Obstacle as obstacle:
+            cause = str(obstacle)
+        else:
+            return result
+        finally:
+            self.tape.slots.call = None
+        return self.in_pytorch(func, args, kwargs, cause)
+
+    def modes(self) -> modes.Modes:
+        """For the call at hand. A checkpoint's hooks become its number on the tape."""
+        if (settings := current_modes()) is None:
+            cause = modes.why_not_deferred()
+            self.cut_behind(cause)
+            raise Obstacle(cause)
+        if self.tape.entries and settings[INFERENCE] != self.tape.last.modes[INFERENCE]:
+            self.cut("inference mode begins or ends")
+        checkpoints = self.tape.checkpoints
+        if settings[HOOKS] is None or checkpoints.is_repeating:
+            return settings
+        return *settings[:HOOKS], checkpoints.number_of(settings[HOOKS])  # type: ignore[return-value]
+
+    def follow(self, key: Key) -> Any:
+        tape = self.tape
+        if not tape.entries:
+            self.graph_is_open |= key[1][modes.GRAD]
+        if (result := tape.follow(key)) is not UNKNOWN and (self._open_cut or tape.last.cut_after):
+            self._after_entry()
+        return result
+
+    def _after_entry(self) -> None:
+        self.list_cut()
+        if self.tape.last.cut_after:
+            self.cut(self.tape.last.cut_after)
+
+    def begins_anew(self, key: Key) -> bool:
+        """Cuts the tape before a call that no guide knows, if that is where a program should end."""
+        if len(self.tape.entries) < MOST_ENTRIES:
+            return self.has_reducer and self._fills_a_bucket(key)
+        self.cut(f"a program holds at most {MOST_ENTRIES:,} calls")
+        return True
+
+    def _fills_a_bucket(self, key: Key) -> bool:
+        """DDP can send one program's gradients while the backward of the one before it runs."""
+        ddp, tape = private.active_ddp(), self.tape
+        if ddp is None or ddp.process_group.size() == 1 or not any(kind[4] for kind in key[4]):
+            return False
+        leaves = filter(torch.is_tensor, map(tape.slots.at, tape.leaves))
+        with private.disable_functions():
+            if sum(leaf.nbytes for leaf in leaves) >= max(ddp.bucket_bytes_cap, 1):
+                self.cut("a bucket of DistributedDataParallel is full")
+        return tape is not self.tape
+
+    def start_recording(self, key: Key) -> None:
+        """Raises `Obstacle` for a call that has been seen to be one."""
+        if cause := self.tape.last.obstacles.get(key):
+            raise Obstacle(cause)
+        try:
+            with private.disable_functions():
+                self.tape.start_recording()
+        except BaseException:
+            self.tape = Tape(self.paths, self._pending_type, None)
+            raise
+
+    def record(self, key: Key, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        """Runs the call in PyTorch, and makes an entry of it if it could have been deferred."""
+        self.start_recording(key)
+        started, tape = time.perf_counter(), self.tape
+        with private.disable_functions():
+            operands = [*map(tape.slots.at, slots_in(key[2]))]
+            try:
+                require_deferrable(func, args, operands)
+            except Obstacle as obstacle:
+                tape.last.obstacles[key] = str(obstacle)
+                raise
+            seen = Observation(tape.slots, operands, self.fullgraph or self.defers_everything)
+        saved, state = tape.checkpoints.saved_count(key[1][HOOKS]), torch.get_rng_state()
+        with seen:
+            result = func(*args, **kwargs)
+        with private.disable_functions():
+            try:
+                self._require_in_order(seen, key, state)
+                outcome = seen.outcome(result)
+            except Obstacle as obstacle:
+                cause = tape.last.obstacles[key] = str(obstacle)
+                self._clear_way(operands, functions.written_by(func, args, kwargs), cause)
+            else:
+                saves = tape.checkpoints.saved_count(key[1][HOOKS]) > saved
+                self.add(key, outcome._replace(saves=saves))
+        self.ledger.overhead += time.perf_counter() - started - seen.seconds
+        return result
+
+    def _require_in_order(self, seen: Observation, key: Key, random_state: Tensor) -> None:
+        if seen.draws and self.winding.is_seen(random_state):
+            self.eager_random = True
+        if seen.draws and self.eager_random and not (self.fullgraph or self.defers_everything):
+            raise Obstacle("it must draw eager's own random numbers, in their order")
+        if key[1][HOOKS] is not None and seen.inputs_written():
+            raise Obstacle(
+                "a checkpoint writes to a tensor, and will do so again when it recomputes"
+            )
+
+    def add(self, key: Key, outcome: Outcome) -> None:
+        self.tape.record(key, outcome)
+        self._after_entry()
+
+    def in_pytorch(
+        self, func: Any, args: Args, kwargs: Kwargs, cause: str, exposes: bool = False
+    ) -> Any:
+        """Runs the call now, after whatever it depends on."""
+        if self.tape.entries:
+            operands = tensors_in((args, kwargs))
+            written = operands if exposes else functions.written_by(func, args, kwargs)
+            with private.disable_functions():
+                self._clear_way(operands, written, cause)
+        return func(*args, **kwargs)
+
+    def _clear_way(self, operands: Sequence[Tensor], written: Sequence[Tensor], cause: str) -> None:
+        tape = self.tape
+        tape.slots.begin_call(tape.last.end)
+        if (
+            any(tape.slots.is_result(x) for x in operands)
+            or any(map(tape.will_write, operands))
+            or any(map(tape.inputs_under, written))
+            or tape.checkpoints.regions
+        ):
+            self.cut(cause)
+
+    def cut(self, cause: str | Remark | None, may_compile: bool = True) -> None:
+        """Runs the tape. With no cause this is where it should end, and nothing is listed."""
+        tape = self.tape
+        if not tape.entries:
+            return
+        if isinstance(cause, str):
+            if (known := (tape.last, cause)) not in self._remarks:
+                self._remarks[known] = remark_here(cause)
+            cause = self._remarks[known]
+        self._open_cut = self._open_cut or cause
+        is_whole = not (self._tapes_in_step or cause) and self.is_one_call
+        self._tapes_in_step += 1
+        self._successors[self._previous], self._previous = tape.guide, tape.last
+        self.tape = Tape(self.paths, self._pending_type, self._successors.get(tape.last))
+        try:
+            with private.disable_functions():
+                tape.run(may_compile, is_whole)
+        finally:
+            self.has_bridges |= tape.has_bridges
+            for tensor, entry in tape.interior:
+                self.makers[tensor] = entry
+            self.ledger.count(tape, self.paths)
+
+    @property
+    def was_cut(self) -> bool:
+        return self._tapes_in_step > 0
+
+    def after_backward(self, tape: Tape, accumulates: bool) -> None:
+        """`tape` has it as an entry."""
+
+    def cut_behind(self, cause: str) -> None:
+        """For what the mode hears of too late. Later tapes end in time, after the call before."""
+        if (tape := self.tape).entries:
+            tape.last.cut_after = tape.last.cut_after or remark_here(cause)
+            self.cut(tape.last.cut_after, may_compile=False)
+
+    def _compute_for_others(self) -> None:
+        with self.lock:
+            if threading.get_ident() == self._thread:
+                self.cut_behind(modes.OUTSIDE_THE_MODE)
+            else:
+                self.cut("another thread needs a tensor. Start it after the step")
+
+    def list_cut(self, otherwise: str | None = None) -> None:
+        """More of the step's work has come after the last cut, which therefore cost something."""
+        remark, self._open_cut = self._open_cut, None
+        if remark := remark or (otherwise and remark_here(otherwise)):
+            self.complain(remark)
+
+    def complain(self, remark: Remark) -> None:
+        self.cuts[remark] = None
+        if self.fullgraph:
+            raise CaptureError(f"{remark.line}: the step cannot be one program: {remark.text}.")
+
+    def begin_step(self) -> None:
+        self._thread, self._open_cut, self._tapes_in_step = threading.get_ident(), None, 0
+        self.ledger.begin_step(self.paths)
+
+    def finish(self, may_compile: bool = True) -> None:
+        """Runs what is pending, at the end of a step."""
+        with self.lock:
+            try:
+                if (
+                    self.tape.entries
+                    and self._sequence_number != private.next_autograd_sequence_number()
+                ):
+                    self.cut_behind(modes.OUTSIDE_THE_MODE)
+                self.cut(None, may_compile)
+            finally:
+                self.tape.slots.begin_call(0)
+                self.graph_is_open = self.has_bridges = False
+                self.makers.clear()
+                self.winding.forget()
+                if self.eager_random and not self.paths.draws_nothing:
+                    self.paths.draws_nothing = True
+                    self._forget_paths()
+
+    def judge_step(self, label: object = None) -> None:
+        """Warns once if deferring does not pay. Steps with one `label` are expected to be alike."""
+        if (trouble := self.ledger.end_step(self.paths, label)) is None:
+            return
+        self.has_given_up = self.ledger.is_in_vain
+        cut = next(iter(self.cuts), None)
+        remark = remark_here(trouble)
+        if self.has_given_up:
+            self.cuts[remark] = None
+            self._forget_paths()
+        cause = f" Its first cut is at {cut.line}: {cut.text}." if cut else ""
+        warn_user(f"Weft does not pay at {remark.line}: {remark.text}.{cause}")
+
+    def _forget_paths(self) -> None:
+        self.paths.forget()
+        self._successors.clear()
+        self._remarks.clear()
+        self.tape = Tape(self.paths, self._pending_type, None)

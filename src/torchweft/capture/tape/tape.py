@@ -1,0 +1,305 @@
+"""The calls that have been made since the last cut.
+
+A tape is *following* while a guide knows each call: the calls are then put off, and their results
+are pending. At the first call that no guide knows, PyTorch runs those before it, and the tape is
+*recording* from there to its end.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.capture.compiled import InputsOverlap, draw_seed
+from torchweft.capture.origins import user_line
+from torchweft.capture.tape import pending
+from torchweft.capture.tape.checkpoints import Checkpoints
+from torchweft.capture.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
+from torchweft.capture.tape.modes import HOOKS, INFERENCE, Modes, clean_slate, current_modes
+from torchweft.capture.tape.observation import address_of
+from torchweft.capture.tape.operands import History, Layout, Slots
+from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.playing import play
+from torchweft.capture.tape.program import Call, Program
+from torchweft.core import private
+from torchweft.core.errors import WeftError
+from torchweft.core.interrupts import PostponedInterrupts
+from torchweft.core.symbolic import Values
+
+UNKNOWN = object()
+_UNHELD = 2
+"""The references to a pending tensor that only the tape holds: its own, and that of the count."""
+
+
+class Tape:
+    def __init__(self, paths: Paths, pending_type: type[Tensor], guide: Guide | None) -> None:
+        """`guide` is the likeliest one."""
+        self.slots, self.checkpoints = Slots(), Checkpoints()
+        self.entries: list[Entry] = []
+        self.last, self.guide, self.is_recording = paths.root, guide, False
+        self.written: list[int] = []
+        self.leaves: list[int] = []
+        self.rewired: list[int] = []
+        """The inputs that will need a gradient once the tape has run."""
+        self.holders: list[Tensor] = []
+        """Other tensors than the leaves, whose `grad` has been set to a pending one."""
+        self.has_bridges = False
+        self.interior: list[tuple[Tensor, Entry]] = []
+        """After the run: the held results from which others may be computed, and their entries."""
+        self.program: Program | None = None
+        self.seconds = 0.0
+        """In that program."""
+        self._paths, self._pending_type = paths, pending_type
+        self._numbers: list[Numbers] = []
+        self._layouts: list[Sequence[Layout]] = []
+        self._results: list[int] = []
+        self._values: Values = {}
+        self._seed: int | None = None
+        self._addresses: dict[int, list[int]] = {}
+        self._addressed = 0
+
+    def key(self, func: Any, modes: Modes, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Key:
+        slots = self.slots
+        slots.begin_call(self.last.end)
+        template = slots.template((*args, *kwargs.values()) if kwargs else args)
+        return func, modes, template, tuple(kwargs), tuple(slots.kinds)
+
+    def follow(self, key: Key) -> Any:
+        """What the call returns, with its tensors pending. `UNKNOWN` if no guide knows it."""
+        position, guide, slots = len(self.entries), self.guide, self.slots
+        numbers, layouts = slots.numbers + slots.sizes, None
+        if guide and position < len(guide.entries) and guide.entries[position].key == key:
+            layouts = guide.predict(position, numbers, self._values)
+        if layouts is None and (self.is_recording or (layouts := self._seek(key, numbers)) is None):
+            return UNKNOWN
+        entry, tensors = self.guide.entries[position], slots.tensors  # type: ignore[union-attr]
+        outcome, make, kind = entry.outcome, private.make_shell, self._pending_type
+        for (dtype, device, requires_grad, _), (shape, strides) in zip(
+            outcome.results, layouts, strict=True
+        ):
+            made = make(
+                kind, shape, strides, None, None, dtype, torch.strided, device, False, requires_grad
+            )
+            slots.by_id[id(made)] = len(tensors)
+            tensors.append(made)
+        if outcome.draws and self._seed is None:
+            self._seed = draw_seed()  # Now, as Python may seed the generator before the tape runs.
+        for slot in outcome.differentiates:
+            if type(tensors[slot]) is kind:
+                with private.disable_functions():
+                    tensors[slot].requires_grad = True
+        self._append(entry, numbers, layouts)
+        return entry.returned(tensors)
+
+    def _seek(self, key: Key, numbers: Numbers) -> Sequence[Layout] | None:
+        """Changes to a guide that knows this call and all before it."""
+        if key in self.last.obstacles:
+            return None
+        for guide in (guide for entry in self.last.children.get(key, ()) for guide in entry.guides):
+            values: Values = {}
+            if all(
+                guide.predict(n, own, values) is not None for n, own in enumerate(self._numbers)
+            ):
+                if (layouts := guide.predict(len(self.entries), numbers, values)) is not None:
+                    self.guide, self._values = guide, values
+                    return layouts
+        return None
+
+    def _append(self, entry: Entry, numbers: Numbers, layouts: Sequence[Layout]) -> None:
+        """No call is made before the last line, so Ctrl-C cannot leave half of an entry."""
+        outcome = entry.outcome
+        self._numbers += (numbers,)
+        self._layouts += (layouts,)
+        self._results += entry.results
+        self.written += outcome.writes
+        self.leaves += outcome.leaves
+        self.rewired += outcome.differentiates
+        self.entries += (entry,)
+        self.last = entry
+
+    def start_recording(self) -> None:
+        """PyTorch runs what is pending. What the current call has added to the slots stays."""
+        if self.is_recording:
+            return
+        self.guide = None
+        if self.entries:
+            live = self._live()
+            try:
+                values = self._run_in_pytorch(live, {*live, *self.leaves})
+            finally:
+                self.is_recording = True
+            for slot in self._results:
+                shell, self.slots.tensors[slot] = self.slots.tensors[slot], None
+                del self.slots.by_id[id(shell)]
+                if values[slot] is not None:
+                    self.slots.hold_weakly(slot, shell if slot in live else values[slot])
+        self.is_recording = True
+
+    def record(self, key: Key, outcome: Outcome) -> Entry:
+        """Adds a call that PyTorch has just run."""
+        slots, start = self.slots, self.last.end
+        trained = [
+            start + n
+            for n, (_, _, _, _, requires_grad, history, _) in enumerate(key[4])
+            if requires_grad and history is History.NONE
+        ]
+        outcome = outcome._replace(leaves=(*trained, *outcome.leaves))
+        numbers = slots.numbers + slots.sizes
+        entry = self._paths.extend(self.last, key, outcome, numbers, user_line(sys._getframe()))
+        made = map(slots.at, entry.results)
+        self._append(entry, numbers, [(tuple(x.shape), x.stride()) for x in made])
+        return entry
+
+    def inputs_by_address(self) -> dict[int, list[int]]:
+        tensors = self.slots.tensors
+        for slot in range(self._addressed, self.last.end):
+            if isinstance(tensors[slot], Tensor) and type(tensors[slot]) is not self._pending_type:
+                self._addresses.setdefault(address_of(tensors[slot]), []).append(slot)
+        self._addressed = self.last.end
+        return self._addresses
+
+    def inputs_under(self, tensor: Tensor) -> Sequence[int]:
+        """The slots of those that share its memory."""
+        if tensor.layout is not torch.strided or not private.has_storage(tensor):
+            return ()
+        return self.inputs_by_address().get(address_of(tensor), ())
+
+    def will_write(self, tensor: Tensor) -> bool:
+        return bool(self.written) and any(
+            slot in self.written for slot in self.inputs_under(tensor)
+        )
+
+    def is_rewired(self, tensor: Tensor) -> bool:
+        """Whether it is an input whose history the tape may change."""
+        slot = self.slots.by_id.get(id(tensor))
+        is_input = slot is not None and not self.slots.is_result(tensor)
+        return is_input and (slot in self.rewired or (slot in self.written and not tensor.is_leaf))
+
+    def entry_that_made(self, slot: int) -> Entry:
+        return next(entry for entry in reversed(self.entries) if slot in entry.results)
+
+    def run(self, may_compile: bool, is_whole: bool) -> None:
+        """Once. `is_whole` if the tape is all of a step."""
+        self.slots.begin_call(self.last.end)
+        if self.is_recording:
+            for entry in self.entries:
+                held = (x for x in map(self.slots.at, entry.results) if x is not None)
+                self.interior += [(x, entry) for x in held if x.grad_fn is not None]
+            return self._paths.note(Sight(self.entries, self._numbers, self._layouts), is_whole)
+        is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
+        call = Call(self.entries, self._numbers, self.slots.tensors, self._live())
+        found = None
+        try:
+            self._require_unchanged_inputs()
+            if may_compile and not is_in_checkpoint:
+                found = self._paths.program(call, is_whole)
+        except _InputChanged:
+            self._settle({}, self._take_gradients())
+            raise
+        except BaseException:  # Python has gone on, so the tensors must too.
+            self._run_in_pytorch(call.live, call.live)
+            raise
+        if not (found and self._run_program(call, *found)):
+            self._run_in_pytorch(call.live, call.live)
+
+    def _live(self) -> list[int]:
+        tensors = self.slots.tensors
+        for slot in self.leaves:
+            if (
+                type(tensors[slot]) is self._pending_type
+                and sys.getrefcount(tensors[slot]) == _UNHELD
+            ):
+                tensors[slot].grad = None
+        counts = [*map(sys.getrefcount, tensors)]
+        return [slot for slot in self._results if counts[slot] > _UNHELD]
+
+    def _require_unchanged_inputs(self) -> None:
+        for tensor, version in self.slots.versions:
+            if tensor._version != version:
+                slot = self.slots.by_id[id(tensor)]
+                line = next(entry.line for entry in self.entries if slot in entry.inputs)
+                raise _InputChanged(
+                    f"{line}: another thread or an extension changed a tensor that this call reads, "
+                    "before Weft had run the call. Give the call a clone of the tensor."
+                )
+
+    def _run_program(self, call: Call, program: Program, values: Values) -> bool:
+        modes, is_inference = current_modes(), self.last.modes[INFERENCE]
+        with PostponedInterrupts():
+            gradients = self._take_gradients()
+            results: dict[int, Tensor] = {}
+            started = time.perf_counter()
+            try:
+                if modes and modes[0] and not is_inference and modes[HOOKS] is None:
+                    results = program(call, values, self._seed)
+                else:
+                    with clean_slate(is_inference):
+                        results = program(call, values, self._seed)
+            except (InputsOverlap, IndexError, RuntimeError) as error:
+                # It has changed nothing, so PyTorch can go as far as eager would, and raise there.
+                if isinstance(error, InputsOverlap):
+                    program.list_overlap()
+                elif program.has_effects:
+                    self._settle({}, gradients)
+                    raise
+                _give_back(gradients)
+                return False
+            self.program, self.seconds = program, time.perf_counter() - started
+            self._settle({slot: results[slot] for slot in call.live}, gradients)
+            self.interior = [
+                (call.tensors[n], x) for n, x in program.interior.items() if n in call.live
+            ]
+            for slot in program.freed_inputs:
+                private.swap_contents(call.tensors[slot], results[slot])
+        return True
+
+    def _run_in_pytorch(self, live: Sequence[int], kept: Iterable[int]) -> list[Any]:
+        values = [None if type(x) is self._pending_type else x for x in self.slots.tensors]
+        self.checkpoints.release_ended()
+        with clean_slate(self.last.modes[INFERENCE]), PostponedInterrupts():
+            gradients = self._take_gradients()
+            try:
+                play(self.entries, self._numbers, values, {*kept}, self.checkpoints.reopened)
+            finally:
+                self._settle({n: values[n] for n in live if values[n] is not None}, gradients)
+        return values
+
+    def _take_gradients(self) -> list[tuple[Tensor, Tensor]]:
+        """C++ holds a `grad` and its owner by their shells, which are about to be swapped out."""
+        kind, owners = self._pending_type, map(self.slots.tensors.__getitem__, self.leaves)
+        held = [
+            (owner, gradient)
+            for owner in (*owners, *self.holders)
+            if (gradient := owner.grad) is not None and kind in (type(owner), type(gradient))
+        ]
+        for owner, _ in held:
+            owner.grad = None
+        return held
+
+    def _settle(self, values: dict[int, Tensor], gradients: list[tuple[Tensor, Tensor]]) -> None:
+        tensors, taken = self.slots.tensors, set[int]()
+        for slot, value in values.items():
+            if id(value) in self.slots.by_id or id(value) in taken:
+                values[slot] = value.view_as(value)
+            taken.add(id(value))
+        for slot, value in values.items():
+            tensor = tensors[slot]
+            if pending.settle(tensor, value) and tensor.requires_grad:
+                pending.pass_gradients_on(value, tensor)
+                self.has_bridges = True
+        kind = self._pending_type
+        _give_back(pair for pair in gradients if kind not in map(type, pair))
+
+
+def _give_back(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
+    for owner, gradient in gradients:
+        owner.grad = gradient
+
+
+class _InputChanged(WeftError):
+    pass
