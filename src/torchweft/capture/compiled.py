@@ -33,6 +33,7 @@ from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import partition
 from torchweft.passes.rematerialise import rematerialise
 from torchweft.pipeline import Handover, compile_graph
+from torchweft.runtime.executable import Executable
 from torchweft.runtime.registers import addresses_of
 
 _REMEMBERED_DERIVATIVES = 32
@@ -132,6 +133,11 @@ class CompiledFunction:
         if joint.leaves_grad_enabled is not None:
             torch.set_grad_enabled(joint.leaves_grad_enabled)
         return outputs
+
+    @property
+    def executable(self) -> Executable:
+        """That of the forward."""
+        return self._forward
 
     def _flattened(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The arguments without subclasses, and the inputs of the graph."""

@@ -85,7 +85,7 @@ class Program:
         self._losses = [slot for entry in backwards for slot in slots_in(entry.key[2][:1])]
         """They are computed even if nobody holds them, so that a bad label still raises."""
         self.compilation, self.scalars = compilation, Scalars()
-        symbols = Symbols(self.scalars)
+        symbols = self._new_symbols()
         pairs = zip(self.entries, call.numbers, strict=False)
         self._numbers = [symbols.of(entry, numbers, fixed) for entry, numbers in pairs]
         self._names = [first_spelling(symbol).name for symbol in symbols.made]
@@ -110,6 +110,9 @@ class Program:
         self._prepare_host(flat)
         self._held = frozenset(self.outputs)
         self.freed_inputs = [slot for slot in self.freed if slot not in self._held]
+
+    def _new_symbols(self) -> Symbols:
+        return Symbols(self.scalars)
 
     def _examples(self, fake_mode: Any) -> list[Argument]:
         examples = []
