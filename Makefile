@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu
-.PHONY: cubins lint demo bench conformance fuzz sanitize operators
+.PHONY: cubins lint demo bench jobs conformance fuzz sanitize operators
 
 # Two workers share the cores, so neither's idle threads may spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
@@ -61,6 +61,12 @@ demo: $(INSTALLED)
 bench: $(INSTALLED)
 	-$(BIN)/python -m compileall -qq -j 0 .venv/lib src
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+# Only this target installs the jobs' libraries. No run's time should include compiling Python.
+jobs: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 -e ".[jobs]"
+	-$(BIN)/python -m compileall -qq -j 0 .venv/lib src
+	$(BIN)/python benchmarks/run_jobs.py $(ARGS)
 
 conformance: $(INSTALLED)
 	$(BIN)/python tools/conformance.py $(ARGS)
