@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import repeat
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
@@ -12,9 +14,10 @@ from torchweft.capture.compiled import is_compiled
 from torchweft.capture.origins import remark_here
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.tape import gradients
+from torchweft.capture.tape.entries import Key
 from torchweft.capture.tape.modes import HOOKS
 from torchweft.capture.tape.observation import HEAVY, Observation
-from torchweft.capture.tape.operands import Obstacle
+from torchweft.capture.tape.operands import Obstacle, are_private, is_viewed
 from torchweft.capture.tape.pending import Pending
 from torchweft.capture.tape.session import Args, Kwargs, Session
 from torchweft.capture.tape.tape import UNKNOWN
@@ -24,6 +27,7 @@ from torchweft.core.errors import CaptureError
 _OWN_GRADIENT = "the gradient of an intermediate tensor is asked for"
 _REDUCER = "DistributedDataParallel averages the gradients inside the backward"
 _UNUSUAL = "PyTorch runs a backward with these arguments"
+_gradient_of = attrgetter("grad")
 
 
 def _sequence(value: Any) -> list[Any]:
@@ -34,32 +38,34 @@ def backward(session: Session, func: Any, args: Args, kwargs: Kwargs) -> None:
     """`Tensor.backward` or `torch.autograd.backward`."""
     roots, tangents = _sequence(args[0]), kwargs.get("gradient", kwargs.get("grad_tensors"))
     retains, inputs = bool(kwargs.get("retain_graph")), kwargs.get("inputs")
-    tape = session.tape
     try:
         with private.disable_functions():
             leaves = _leaves(session, inputs)
-            if kwargs.get("create_graph") or not all(map(_can_add_to, leaves)):
+            earlier = [*map(_gradient_of, leaves)]
+            accumulates = any(map(is_not, earlier, repeat(None)))
+            if kwargs.get("create_graph") or (accumulates and not all(map(_can_add_to, earlier))):
                 raise Obstacle(_UNUSUAL)
-        given = roots, tangents if tangents is None else _sequence(tangents), leaves, retains
-        found = _defer(session, gradients.of_leaves, given, {}, leaves)
+            given = roots, tangents if tangents is None else _sequence(tangents), leaves, retains
+            found = _defer(session, gradients.of_leaves, given, {}, leaves)
     except Obstacle as obstacle:
         _in_pytorch(session, func, args, kwargs, tensors_in(inputs), str(obstacle))
     else:
         old, new = [], []
         with private.disable_functions():
-            for leaf, gradient in zip(leaves, found, strict=True):
-                if gradient is None:
-                    continue
-                if (earlier := leaf.grad) is None:
+            for leaf, before, gradient in zip(leaves, earlier, found, strict=True):
+                if before is None:
                     leaf.grad = gradient
-                else:
-                    old.append(earlier)
+                elif gradient is not None:
+                    old.append(before)
                     new.append(gradient)
-        del leaves, given, found
-        session.after_backward(tape, accumulates=bool(old))
+            is_watched = not are_private(leaves) and any(map(is_viewed, leaves))
+        del leaves, given, found, earlier
+        session.after_backward(accumulates=bool(old))
         if old:
             with torch.no_grad():
                 session.route(torch._foreach_add_, (old, new), {})
+        if is_watched:
+            session.cut("NumPy may write to a weight. Give it a copy")
     session.graph_is_open &= retains or bool(kwargs.get("create_graph"))
 
 
@@ -73,8 +79,7 @@ def _leaves(session: Session, inputs: Any) -> list[Any]:
     return slots.leaves_at([slot for slot in session.tape.leaves if slot in wanted])
 
 
-def _can_add_to(leaf: Tensor) -> bool:
-    gradient = leaf.grad
+def _can_add_to(gradient: Tensor | None) -> bool:
     return gradient is None or not (gradient.is_sparse or gradient.requires_grad)
 
 
@@ -87,8 +92,9 @@ def grad(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if settings.pop("is_grads_batched", False) or isinstance(args[1], dict):
             raise Obstacle(_UNUSUAL)
         given = roots, tangents if tangents is None else _sequence(tangents), inputs
-        leaves = session.tape.slots.leaves_at(session.tape.leaves)
-        return _defer(session, gradients.of_inputs, given, settings, leaves)
+        with private.disable_functions():
+            leaves = session.tape.slots.leaves_at(session.tape.leaves)
+            return _defer(session, gradients.of_inputs, given, settings, leaves)
     except Obstacle as obstacle:
         return _in_pytorch(session, func, args, kwargs, tensors_in(inputs), str(obstacle))
 
@@ -97,36 +103,39 @@ def _defer(
     session: Session, func: Callable[..., Any], args: Args, kwargs: Kwargs, leaves: Sequence[Any]
 ) -> Any:
     settings, tape, roots = session.modes(), session.tape, args[0]
-    with private.disable_functions():
-        if not all(isinstance(x, Tensor) and tape.slots.is_result(x) for x in roots):
-            raise Obstacle(gradients.HISTORY)
-        if session.has_reducer:
-            raise Obstacle(_REDUCER)
-        if gradients.has_hooks(leaves) or settings[HOOKS] is not None:
-            raise Obstacle(gradients.HOOKED)
-        key = tape.key(func, settings, args, kwargs)
-        result = session.follow(key)
-    if result is UNKNOWN:
-        session.start_recording(key)
-        with private.disable_functions():
-            try:
-                gradients.require_own_graph(roots, tape.slots)
-            except Obstacle as obstacle:
-                tape.last.obstacles[key] = str(obstacle)
-                raise
-        result = func(*args, **kwargs)
-        with private.disable_functions():
-            try:
-                outcome = Observation(tape.slots, (), False).outcome(result)
-            except Obstacle:
-                cause = tape.last.obstacles[key] = "a gradient is sparse"
-                session.cut(cause)
-                session.list_cut()
-            else:
-                session.add(key, outcome._replace(work=HEAVY))
+    if not all(map(tape.slots.is_result, roots)):
+        raise Obstacle(gradients.HISTORY)
+    if session.has_reducer:
+        raise Obstacle(_REDUCER)
+    if gradients.has_hooks(leaves, session.watches_nodes) or settings[HOOKS] is not None:
+        raise Obstacle(gradients.HOOKED)
+    key = tape.key(func, settings, args, kwargs)
+    if (result := session.follow(key)) is UNKNOWN:
+        result = _record(session, key, args, kwargs)
     if tape.checkpoints.regions and session.tape is tape and not tape.is_recording:
-        with session:
+        with private.without_function_modes(), session:
             tape.checkpoints.repeat_python(tape.entries)
+    return result
+
+
+def _record(session: Session, key: Key, args: Args, kwargs: Kwargs) -> Any:
+    session.start_recording(key)
+    tape = session.tape
+    try:
+        gradients.require_own_graph(args[0], tape.slots)
+    except Obstacle as obstacle:
+        tape.last.obstacles[key] = str(obstacle)
+        raise
+    with private.without_function_modes():
+        result = key[0](*args, **kwargs)
+    try:
+        outcome = Observation(tape.slots, (), False).outcome(result)
+    except Obstacle:
+        cause = tape.last.obstacles[key] = "a gradient is sparse"
+        session.cut(cause)
+        session.list_cut()
+    else:
+        session.add(key, outcome._replace(work=HEAVY))
     return result
 
 
@@ -161,7 +170,8 @@ def want_gradient(session: Session, tensor: Tensor) -> bool:
         if tape.slots.is_result(tensor):
             entry = tape.entry_that_made(tape.slots.by_id[id(tensor)])
         else:
-            entry = session.makers.get(tensor)
+            held, maker = session.makers.get(id(tensor), (type(None), None))
+            entry = maker if held() is tensor else None
         if entry is None or not tensor.requires_grad:
             return True
         entry.cut_after = entry.cut_after or remark_here(_OWN_GRADIENT)
@@ -178,6 +188,8 @@ def hook(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`register_hook` and `retain_grad`. A leaf's hooks are looked at by the backward."""
     tensor = args[0]
     may_compile = want_gradient(session, tensor)
-    if session.tape.slots.is_result(tensor) or session.tape.is_rewired(tensor):
+    tape = session.tape
+    has_backward = id(tensor) in tape.slots.by_id and any(map(gradients.is_backward, tape.entries))
+    if has_backward or tape.slots.is_result(tensor) or tape.is_rewired(tensor):
         session.cut(gradients.HOOKED, may_compile)
     return func(*args, **kwargs)

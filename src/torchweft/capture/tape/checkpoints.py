@@ -57,12 +57,13 @@ class Checkpoints:
         return any(self.regions)
 
     @contextlib.contextmanager
-    def reopened(self, number: int | None) -> Iterator[None]:
+    def reopened(self, entries: Sequence[Entry], number: int | None) -> Iterator[None]:
         """The rest of an open one will run in PyTorch, so its start must save as eager's does."""
         if number is None or (region := self.regions[number]) is None:
             yield
             return
-        if region.random_state.numel():
+        draws = any(entry.outcome.draws and entry.modes[HOOKS] == number for entry in entries)
+        if draws and region.random_state.numel():
             torch.set_rng_state(region.random_state)
             region.random_state = torch.empty(0)
         with torch.autograd.graph.saved_tensors_hooks(*region.hooks):

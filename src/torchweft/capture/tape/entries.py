@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -44,6 +45,8 @@ class Outcome(NamedTuple):
     leaves: tuple[int, ...] = ()
     """The tensors that a backward gives a `grad` from now on."""
     draws: bool = False
+    checks: bool = False
+    """Whether it raises for some values, such as an index out of range."""
     saves: bool = False
     """Whether it saves a tensor through a checkpoint."""
     work: int = 0
@@ -63,8 +66,7 @@ class Guide(Protocol):
 class Entry:
     key: Key
     outcome: Outcome
-    start: int
-    """Its new inputs take the slots from here on, and its results those after them."""
+    parent: Entry | None = field(repr=False)
     line: str
     first_numbers: Numbers
     varying: set[int] = field(default_factory=set)
@@ -81,14 +83,33 @@ class Entry:
         self.is_update = isinstance(self.func, Update)
         """An optimizer's step, whose settings are inputs from the start and decide no size."""
         self.kinds = [Kind(*kind) for kind in self.key[4]]
-        self.inputs = range(self.start, self.start + len(self.kinds))
+        parent, start = self.parent, self.parent.end if self.parent else 0
+        self.inputs = range(start, start + len(self.kinds))
         self.results = range(self.inputs.stop, self.inputs.stop + len(self.outcome.results))
-        self.end = self.results.stop
+        self.end: int = self.results.stop
+        # These are the slots of the whole path so far, as `Outcome` has them for one call.
+        outcome, new = self.outcome, self.inputs
+        self.written: frozenset[int] = parent.written if parent else frozenset()
+        if not self.written.issuperset(outcome.writes):
+            self.written = self.written.union(outcome.writes)
+        self.rewired: tuple[int, ...] = (parent.rewired if parent else ()) + outcome.differentiates
+        self.leaves: tuple[int, ...] = (parent.leaves if parent else ()) + outcome.leaves
+        made = tuple(slot for slot in outcome.leaves if slot not in new)
+        self.made_leaves: tuple[int, ...] = (parent.made_leaves if parent else ()) + made
+
+    @functools.cached_property
+    def all_results(self) -> list[int]:
+        slots: list[int] = []
+        entry: Entry | None = self
+        while entry:
+            slots += reversed(entry.results)
+            entry = entry.parent
+        return slots[::-1]
 
     @classmethod
     def root(cls) -> Entry:
         modes = True, False, False, torch.float32, True, None
-        return cls((None, modes, (), (), ()), Outcome(), 0, "?", [])
+        return cls((None, modes, (), (), ()), Outcome(), None, "?", [])
 
     @property
     def operands(self) -> Iterator[int]:

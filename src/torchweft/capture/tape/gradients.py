@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from torchweft.capture.tape.operands import Obstacle, Slots
 from torchweft.core import private
+from torchweft.core.graph import is_plain
 
 HISTORY = "the backward goes on into a graph that was made before the last cut"
 HOOKED = "a hook runs Python inside the backward"
+_tensor_hooks = attrgetter("_backward_hooks")
+_accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 
 
 def of_leaves(
@@ -35,8 +40,15 @@ def of_inputs(roots: Sequence[Tensor], tangents: Any, inputs: Any, **settings: A
     return torch.autograd.grad(roots, inputs, tangents, **settings)
 
 
-def has_hooks(leaves: Sequence[Tensor]) -> bool:
-    return any(leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf in leaves)
+def is_backward(entry: Any) -> bool:
+    return entry.func is of_leaves or entry.func is of_inputs
+
+
+def has_hooks(leaves: Sequence[Tensor], on_nodes: bool) -> bool:
+    if any(map(_tensor_hooks, leaves)) or any(map(_accumulation_hooks, leaves)):
+        return True
+    edges = (get_gradient_edge(leaf) for leaf in leaves if is_plain(leaf) and leaf.requires_grad)
+    return on_nodes and any(private.node_has_hooks(edge.node) for edge in edges)
 
 
 def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:

@@ -40,6 +40,7 @@ def _run(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _history(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`requires_grad`, `is_leaf` and `grad_fn`."""
     tensor, tape, name = args[0], session.tape, functions.name_of(func)
+    session.watches_nodes |= name == "grad_fn"
     with private.disable_subclass_functions():
         if tape.slots.is_result(tensor):
             is_leaf = not tensor.requires_grad or tape.slots.by_id[id(tensor)] in tape.leaves

@@ -24,6 +24,7 @@ aten = torch.ops.aten
 HEAVY = 16
 """The least work for which a program of its own pays."""
 _PRODUCTS = ("mm", "mv", "convolution", "attention", "rnn")
+_CHECKED = ("index", "embedding", "gather", "scatter", "take", "nll_loss", "binary_cross_entropy")
 # These read the values of an operand in C++, where no operator shows it.
 _READ_SIZES = ("_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss", "tensor_split")
 
@@ -76,7 +77,8 @@ class Observation(private.TorchDispatchMode):
         self._before = [(x, _geometry(x), x.requires_grad, x.grad_fn) for x in operands]
         self.written: set[int] = set()
         self.obstacle: str | None = None
-        self.draws, self.work, self.seconds = False, 0, 0.0
+        self.draws = self.checks = False
+        self.work, self.seconds = 0, 0.0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -94,6 +96,7 @@ class Observation(private.TorchDispatchMode):
             self.written.update(address_of(x) for x in written if is_plain(x))
             is_seeded = torch.Tag.nondeterministic_seeded in op.tags
             self.draws |= is_seeded and schemas.is_effect(op, args, kwargs)
+            self.checks |= any(word in op.name() for word in _CHECKED)
             is_heavy = op.namespace != "aten" or any(word in op.name() for word in _PRODUCTS)
             self.work += HEAVY if is_heavy else not op.is_view
         started = time.perf_counter()
@@ -113,6 +116,9 @@ class Observation(private.TorchDispatchMode):
             raise Obstacle(self.obstacle)
         if not all(x is None or (isinstance(x, Tensor) and _is_ordinary(x)) for x in items):
             raise Obstacle("its result is not a dense tensor")
+        if copied := {*map(address_of, self._slots.steadied)}:
+            if any(address_of(x) in copied for x in tensors_in(items)):
+                raise Obstacle("its result shares memory with NumPy or a file. Give it a clone")
         differentiates, leaves = self._changes_to_operands()
         slots, results = self._slots, []
         for item in tensors_in(items):
@@ -129,6 +135,7 @@ class Observation(private.TorchDispatchMode):
             tuple(differentiates),
             tuple(leaves),
             self.draws,
+            self.checks,
             work=self.work,
         )
 

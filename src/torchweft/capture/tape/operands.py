@@ -21,6 +21,7 @@ from torch.nn import Parameter
 from torchweft.capture.tape import functions
 from torchweft.capture.tape.pending import Pending, computed, has_freed_graph
 from torchweft.core import private
+from torchweft.core.graph import is_plain
 
 Layout = tuple[Sequence[Any], Sequence[Any]]
 """A shape and its strides."""
@@ -42,7 +43,7 @@ class Kind(NamedTuple):
     """All that a program assumes of an input. The layout of one that may vary is only a rank."""
 
     cls: type
-    dispatch_keys: int
+    is_inference: bool
     dtype: torch.dtype
     device: torch.device
     requires_grad: bool
@@ -51,11 +52,13 @@ class Kind(NamedTuple):
 
 
 def _kind(tensor: Tensor, layout: int | Layout) -> tuple[Any, ...]:
-    history = History.NONE
+    if tensor.is_conj() or tensor.is_neg():
+        raise Obstacle("a lazily conjugated or negated tensor is left to PyTorch")
+    history = _NO_HISTORY
     if not tensor.is_leaf:
         history = History.FREED if has_freed_graph(tensor) else History.OPEN
-    keys = private.dispatch_keys(tensor).raw_repr()
-    return type(tensor), keys, tensor.dtype, tensor.device, tensor.requires_grad, history, layout
+    is_inference, requires_grad = tensor.is_inference(), tensor.requires_grad
+    return type(tensor), is_inference, tensor.dtype, tensor.device, requires_grad, history, layout
 
 
 class StateKinds:
@@ -64,17 +67,17 @@ class StateKinds:
     def __init__(self) -> None:
         self._guard: Any = None
         self._kinds: list[tuple[Any, ...]] = []
-        self.are_exposed = self.has_histories = False
+        self.has_histories = False
+        self.placed: tuple[Any, ...] = (None,) * 4
+        """Where `Slots.of_state` last found them, and where it put the new ones."""
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
         if len(tensors) != len(self._kinds) or not (self._guard and self._guard.check(*tensors)):
-            try:
-                self._kinds = [_kind(x, (x.shape, x.stride())) for x in tensors]
-                self.are_exposed = any(map(is_exposed, tensors))
-                self.has_histories = not all(x.is_leaf for x in tensors)
-            except (AttributeError, RuntimeError):
-                self._guard = None
-                raise Obstacle(_NOT_DENSE) from None
+            self._guard = None
+            if not all(isinstance(x, Tensor) and is_plain(x) for x in tensors):
+                raise Obstacle(_NOT_DENSE)
+            self._kinds = [_kind(x, (x.shape, x.stride())) for x in tensors]
+            self.has_histories = not all(x.is_leaf for x in tensors)
             # The guard cannot tell a leaf from a tensor with a history.
             is_sure = all(isinstance(x, Parameter) or not x.requires_grad for x in tensors)
             self._guard = is_sure and private.TensorGuards(
@@ -85,6 +88,7 @@ class StateKinds:
         return self._kinds
 
 
+_NO_HISTORY = History.NONE
 _NOT_DENSE = "a sparse, nested or quantized tensor is left to PyTorch"
 
 
@@ -92,6 +96,26 @@ def is_exposed(tensor: Tensor) -> bool:
     """Whether NumPy or other code outside PyTorch may read and write its memory."""
     storage = tensor.untyped_storage()
     return not (storage.resizable() or storage.is_shared())
+
+
+def are_private(tensors: Iterable[Tensor]) -> bool:
+    """True for most tensors of which `is_exposed` is false, and quicker."""
+    try:
+        return all(map(torch.UntypedStorage.resizable, map(_storage_of, tensors)))
+    except RuntimeError:
+        return False
+
+
+def is_viewed(tensor: Tensor) -> bool:
+    """Whether an array may be looking at it. A weight that is mapped from a file is only exposed."""
+    if not is_plain(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    is_shared = private.storage_use_count(storage._cdata) > 2
+    return is_shared and storage.nbytes() == tensor.nbytes and is_exposed(tensor)
+
+
+_storage_of = Tensor.untyped_storage
 
 
 class Slots:
@@ -105,6 +129,8 @@ class Slots:
         self.numbers: list[Any] = []
         self.sizes: list[int] = []
         self.kinds: list[tuple[Any, ...]] = []
+        self.steadied: tuple[Tensor, ...] = ()
+        """The operands of which the tape has taken copies."""
         self.histories: list[Any] = []
         """The autograd nodes of the inputs."""
         self.call: Any = None
@@ -116,6 +142,9 @@ class Slots:
 
     def leaves_at(self, slots: Sequence[int]) -> list[Tensor]:
         """One that has died is in no graph, so any tensor without a gradient can take its slot."""
+        leaves = [*map(self.tensors.__getitem__, slots)]
+        if {*map(type, leaves)}.isdisjoint((weakref.ref, type(None))):
+            return leaves
         leaves = [*map(self.at, slots)]
         for n, slot in enumerate(slots):
             if leaves[n] is None:
@@ -135,7 +164,7 @@ class Slots:
 
     def begin_call(self, count: int) -> None:
         """Forgets what a call that did not become an entry has added after the first `count`."""
-        self.numbers, self.sizes, self.kinds = [], [], []
+        self.numbers, self.sizes, self.kinds, self.steadied = [], [], [], ()
         while len(self.tensors) > count:
             tensor = self.tensors.pop()
             self.by_id.pop(id(tensor), None)
@@ -183,19 +212,22 @@ class Slots:
             return self.template([computed(tensor)])[0]
         try:
             if isinstance(tensor, Parameter):
-                self.kinds.append(_kind(tensor, (tensor.shape, tensor.stride())))
+                kind = _kind(tensor, (tensor.shape, tensor.stride()))
             else:
                 if is_exposed(tensor) and not tensor.requires_grad:
                     tensor = self._steadied(tensor)
-                self.histories += [] if tensor.is_leaf else [tensor.grad_fn]
-                self.kinds.append(_kind(tensor, tensor.dim()))
-                self.sizes += (*tensor.shape, *tensor.stride())
-                if not tensor.is_inference():
+                kind = _kind(tensor, len(shape := tensor.shape))
+                self.sizes += shape
+                self.sizes += tensor.stride()
+                if kind[5] is not _NO_HISTORY:
+                    self.histories.append(tensor.grad_fn)
+                if not kind[1]:
                     self.versions.append((tensor, tensor._version))
         except RuntimeError:
             raise Obstacle(_NOT_DENSE) from None
+        self.kinds.append(kind)
+        self.by_id[id(tensor)] = slot = len(self.tensors)
         self.tensors.append(tensor)
-        slot = self.by_id[id(tensor)] = len(self.tensors) - 1
         return slot
 
     def _steadied(self, tensor: Tensor) -> Tensor:
@@ -204,22 +236,28 @@ class Slots:
             if functions.keeps_statistics(self.call[0]):
                 return tensor  # A checkpoint that is mapped from its file looks the same.
             raise Obstacle("it writes to memory that NumPy or a file shares. Give it a clone")
+        self.steadied += (tensor,)
         return tensor.clone()
 
     def of_state(self, tensors: Sequence[Tensor], describe: StateKinds) -> tuple[Any, ...]:
         """As `template`, for many tensors whose sizes do not vary."""
-        keys, by_id = [*map(id, tensors)], self.by_id
-        slots = tuple(map(by_id.get, keys))
+        keys, first = [*map(id, tensors)], len(self.tensors)
+        slots = tuple(map(self.by_id.get, keys))
         if None not in slots:
             return slots
-        new = {key: x for key, x, slot in zip(keys, tensors, slots, strict=True) if slot is None}
-        self.kinds += describe([*new.values()])
+        if describe.placed[0] != (keys, slots, first):
+            places = {key: n for n, key in enumerate(keys) if slots[n] is None}
+            new = dict(zip(places, itertools.count(first)))
+            filled_in = tuple(map(new.get, keys, slots))
+            describe.placed = (keys, slots, first), [*places.values()], new, filled_in
+        _, picked, new, filled_in = describe.placed
+        added = [*map(tensors.__getitem__, picked)]
+        self.kinds += describe(added)
         if describe.has_histories:
-            self.histories += (tensor.grad_fn for tensor in new.values())
-        first = len(self.tensors)
-        self.tensors += new.values()
-        by_id.update(zip(new, itertools.count(first)))
-        return tuple(map(by_id.__getitem__, keys))
+            self.histories += (tensor.grad_fn for tensor in added)
+        self.tensors += added
+        self.by_id.update(new)
+        return filled_in
 
 
 def filled(template: Sequence[Any], tensors: Any, numbers: Iterator[Any]) -> list[Any]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, compress, islice, repeat
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -30,15 +33,13 @@ def is_stock(optimizer: Optimizer) -> bool:
     return is_own and not optimizer.defaults.get("differentiable")
 
 
-class _Group(NamedTuple):
-    settings: tuple[tuple[str, Any], ...]
-    """With a mark in the place of each float and tensor."""
-    state_names: tuple[tuple[str, ...], ...]
-    """For each parameter that has a gradient."""
+_Group = tuple[tuple[tuple[str, Any], ...], tuple[tuple[str, ...], ...]]
+"""Its settings, with a mark in the place of each float and tensor; and the names in the state of
+each parameter that has a gradient."""
 
 
 class Update(NamedTuple):
-    """It takes the floats among the settings, and the tensors in the order of `describe`."""
+    """It takes the floats among the settings, and the tensors in the order of `_roles`."""
 
     kind: type[Optimizer]
     groups: tuple[_Group, ...]
@@ -47,47 +48,49 @@ class Update(NamedTuple):
         """Steps a stand-in for the optimizer, since the user's may have changed by now."""
         is_traced = any(isinstance(tensor, private.FakeTensor) for tensor in tensors)
         floats, remaining = iter(numbers), iter(tensors)
-        for group in self.groups:
-            settings = {name: _setting(x, floats, remaining) for name, x in group.settings}
-            own = [[next(remaining) for _ in range(2 + len(x))] for x in group.state_names]
-            wide = own
+        for marks, state_names in self.groups:
+            settings = {name: _setting(mark, floats, remaining) for name, mark in marks}
+            count = len(state_names)
+            gradients = [*islice(remaining, count)]
+            written = wide = [*islice(remaining, count + sum(map(len, state_names)))]
             if is_traced:  # The plain implementation fuses. A fused one computes in float32.
-                wide = [[*map(_widened, x)] for x in own] if settings.get("fused") else own
+                if settings.get("fused"):
+                    gradients, wide = [*map(_widened, gradients)], [*map(_widened, written)]
                 settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
             with torch.no_grad():
-                self._step(settings, group, wide)
-                for narrow, widened in zip(own, wide, strict=True):
-                    for n, (tensor, value) in enumerate(zip(narrow, widened, strict=True)):
-                        if tensor is not value and n != 1:
-                            tensor.copy_(value)
+                self._step(settings, state_names, gradients, wide)
+                for tensor, value in zip(written, wide, strict=True):
+                    if tensor is not value:
+                        tensor.copy_(value)
 
-    def _step(self, settings: dict[str, Any], group: _Group, tensors: list[list[Tensor]]) -> None:
-        state = {}
-        for (parameter, gradient, *own), names in zip(tensors, group.state_names, strict=True):
-            state[alias := parameter.detach()] = dict(zip(names, own, strict=True))
+    def _step(
+        self, settings: dict[str, Any], names: Any, gradients: list[Tensor], written: list[Tensor]
+    ) -> None:
+        state, remaining = {}, iter(written[len(names) :])
+        for parameter, gradient, own in zip(written, gradients, names, strict=False):
+            state[alias := parameter.detach()] = dict(zip(own, remaining, strict=False))
             alias.grad = gradient
         before = [[*map(id, entries.values())] for entries in state.values()]
         double = object.__new__(self.kind)
-        vars(double).update(
-            defaults=settings, state=state, param_groups=[settings | {"params": [*state]}]
-        )
+        groups = [settings | {"params": [*state]}]
+        vars(double).update(defaults=settings, state=defaultdict(dict, state), param_groups=groups)
         private.unhooked_step(self.kind)(double)
         if before != [[*map(id, entries.values())] for entries in state.values()]:
             raise Untraceable("the optimizer replaces a tensor of its state")
 
-    def roles(self) -> Iterator[str]:
-        """What each tensor is: a setting, a parameter, a gradient, or the state of that name."""
-        for group in self.groups:
-            yield from (_TENSOR for _, mark in group.settings for _ in range(_tensor_count(mark)))
-            for names in group.state_names:
-                yield from (_PARAMETER, _GRADIENT, *names)
+    def _roles(self) -> Iterator[str]:
+        """What each tensor is: a setting, a gradient, a parameter, or the state of that name."""
+        for marks, state_names in self.groups:
+            yield from [_TENSOR] * sum(_tensor_count(mark) for _, mark in marks)
+            yield from [_GRADIENT] * len(state_names) + [_PARAMETER] * len(state_names)
+            yield from chain.from_iterable(state_names)
 
     def written(self, tensors: Sequence[T]) -> list[T]:
-        pairs = zip(tensors, self.roles(), strict=True)
+        pairs = zip(tensors, self._roles(), strict=True)
         return [tensor for tensor, role in pairs if role not in (_TENSOR, _GRADIENT)]
 
     def state(self, tensors: Sequence[T]) -> list[tuple[T, str]]:
-        pairs = zip(tensors, self.roles(), strict=True)
+        pairs = zip(tensors, self._roles(), strict=True)
         return [pair for pair in pairs if pair[1] not in (_TENSOR, _PARAMETER, _GRADIENT)]
 
 
@@ -123,20 +126,40 @@ def _mark(name: str, value: Any, numbers: list[float], tensors: list[Tensor]) ->
     return _NUMBER
 
 
-def describe(optimizer: Optimizer) -> tuple[Update, list[float], list[Any]]:
-    """The next step, with its arguments."""
-    groups, numbers, tensors = [], list[float](), list[Any]()
-    for group in optimizer.param_groups:
-        settings = [
-            (name, x if type(x) is bool or x is None else _mark(name, x, numbers, tensors))
-            for name, x in group.items()
-            if name in optimizer.defaults
-        ]
-        names = []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                state = optimizer.state.get(parameter) or {}
-                tensors += (parameter, gradient, *state.values())
-                names.append(tuple(state))
-        groups.append(_Group(tuple(settings), tuple(names)))
-    return Update(type(optimizer), tuple(groups)), numbers, tensors
+class Describer:
+    """Reads one optimizer before each step. It marks a group's settings only when they change."""
+
+    def __init__(self) -> None:
+        self._marked: dict[int, tuple[Any, ...]] = {}
+        self.parameters: list[Tensor] = []
+
+    def __call__(self, optimizer: Optimizer) -> tuple[Update, list[float], list[Any]]:
+        """The next step, with its arguments."""
+        groups, numbers, tensors, self.parameters = [], [], [], []
+        for n, group in enumerate(optimizer.param_groups):
+            values = [*map(group.get, optimizer.defaults)]
+            if n not in self._marked or not all(map(is_, values, self._marked[n][0])):
+                self._marked[n] = _marked(optimizer.defaults, values)
+            _, marks, own_numbers, own_tensors = self._marked[n]
+            parameters = group["params"]
+            gradients = [*map(_gradient_of, parameters)]
+            if not all(is_there := [*map(is_not, gradients, repeat(None))]):
+                parameters, gradients = ([*compress(x, is_there)] for x in (parameters, gradients))
+            states = [*map(optimizer.state.get, parameters, repeat({}))]
+            numbers += own_numbers
+            tensors += chain(own_tensors, gradients, parameters, *map(dict.values, states))
+            self.parameters += parameters
+            groups.append((marks, tuple(map(tuple, states))))
+        return Update(type(optimizer), tuple(groups)), numbers, tensors
+
+
+_gradient_of = attrgetter("grad")
+
+
+def _marked(names: Iterable[str], values: list[Any]) -> tuple[Any, ...]:
+    numbers, tensors = list[float](), list[Tensor]()
+    marks = [
+        (name, _mark(name, x, numbers, tensors)) for name, x in zip(names, values, strict=True)
+    ]
+    known = [object() if type(x) is list else x for x in values]  # A list may change in place.
+    return known, tuple(marks), numbers, tensors

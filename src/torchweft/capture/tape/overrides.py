@@ -16,7 +16,7 @@ from torchweft.capture.tape import modules, optimizers
 from torchweft.capture.tape.entries import Key, Outcome
 from torchweft.capture.tape.modes import HOOKS, Modes
 from torchweft.capture.tape.observation import HEAVY, require_deferrable
-from torchweft.capture.tape.operands import Obstacle, StateKinds
+from torchweft.capture.tape.operands import Obstacle, StateKinds, are_private, is_exposed
 from torchweft.capture.tape.session import Session
 from torchweft.capture.tape.tape import UNKNOWN
 from torchweft.core import private
@@ -84,7 +84,7 @@ class OptimizerOverride(Override):
         methods = {"step": step}
         self._is_stock = optimizers.is_stock(optimizer)
         super().__init__(optimizer, methods | ({"zero_grad": self._zero} if self._is_stock else {}))
-        self._session, self._kinds = session, StateKinds()
+        self._session, self._kinds, self._describe = session, StateKinds(), optimizers.Describer()
 
     def _plain(self, name: str) -> Any:
         optimizer = self.owner()
@@ -141,8 +141,9 @@ class OptimizerOverride(Override):
             session.cut(cause := f"the optimizer's step runs in PyTorch: {obstacle}")
             session.list_cut(cause)
             _step_now(optimizer)
-        if self._kinds.are_exposed:
-            session.cut("a weight shares its memory with NumPy or a file")
+        if session.tape.entries and not are_private(self._describe.parameters):
+            if any(map(is_exposed, self._describe.parameters)):
+                session.cut("a weight shares its memory with NumPy or a file")
 
     def _record(self, optimizer: Optimizer, modes: Modes) -> None:
         """It is described after it has run, with the state that a first step makes."""
@@ -159,7 +160,7 @@ class OptimizerOverride(Override):
 
     def _key(self, optimizer: Optimizer, modes: Any) -> Key:
         tape = self._session.tape
-        update, numbers, tensors = optimizers.describe(optimizer)
+        update, numbers, tensors = self._describe(optimizer)
         tape.slots.begin_call(tape.last.end)
         tape.slots.numbers = numbers
         template = (

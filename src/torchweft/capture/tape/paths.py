@@ -77,7 +77,7 @@ class Paths:
         siblings = last.children.setdefault(key, [])
         entry = next((x for x in siblings if x.outcome == outcome), None)
         if entry is None:
-            siblings.append(entry := Entry(key, outcome, last.end, line, numbers))
+            siblings.append(entry := Entry(key, outcome, last, line, numbers))
             self._spare_entries += 1
         for place, (first, number) in enumerate(zip(entry.first_numbers, numbers, strict=True)):
             if first != number and (self._dynamic is not False or type(number) is float):
@@ -208,8 +208,8 @@ class Paths:
             failure.entry.cut_after = Remark(failure.entry.line, str(failure))
         elif isinstance(failure, EntryFails):
             entry = failure.entry
-            parent = [self.root, *entries][entries.index(entry)]
-            parent.obstacles[entry.key] = f"Weft cannot trace this call: {failure}"
+            assert entry.parent
+            entry.parent.obstacles[entry.key] = f"Weft cannot trace this call: {failure}"
             for guide in [*entry.guides]:
                 self._withdraw(guide)
         else:

@@ -5,7 +5,7 @@ Once it is computed, the same Python object becomes a plain tensor.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -23,9 +23,9 @@ _ANSWERED = METADATA | {Tensor.requires_grad.__get__}  # type: ignore[attr-defin
 class Pending(Tensor):
     """Its own handlers serve what the tape's mode cannot see: other threads, and calls from C++."""
 
-    compute: ClassVar[Callable[[], None]]
+    _weft_compute: ClassVar[Callable[[], None]]
     """Runs the tape. Each tape has a subclass of its own."""
-    value: Tensor | None = None
+    _weft_value: Tensor | None = None
     """Set on the shell that C++ is left holding after the object itself has become plain."""
 
     @classmethod
@@ -47,14 +47,24 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
+def shells(kind: type[Pending], results: Sequence[Any], layouts: Sequence[Any]) -> list[Tensor]:
+    make, strided = private.make_shell, torch.strided
+    return [
+        make(kind, shape, strides, None, None, dtype, strided, device, False, requires_grad)
+        for (dtype, device, requires_grad, _), (shape, strides) in zip(
+            results, layouts, strict=True
+        )
+    ]
+
+
 def computed(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Pending) and tensor.value is None:
-        type(tensor).compute()
+    if isinstance(tensor, Pending) and tensor._weft_value is None:
+        type(tensor)._weft_compute()
     if not isinstance(tensor, Pending):
         return tensor
-    if tensor.value is None:
+    if tensor._weft_value is None:
         raise WeftError("This tensor was never computed, because an earlier operator raised.")
-    return tensor.value
+    return tensor._weft_value
 
 
 def settle(tensor: Tensor, value: Tensor) -> bool:
@@ -65,7 +75,7 @@ def settle(tensor: Tensor, value: Tensor) -> bool:
     plain = torch.nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
     tensor.__class__, value.__class__ = plain, type(tensor)
     if is_held:
-        value.value = tensor  # type: ignore[attr-defined]
+        value._weft_value = tensor  # type: ignore[attr-defined]
     return is_held
 
 

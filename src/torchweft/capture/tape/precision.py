@@ -11,7 +11,11 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from torchweft.core.devices import autocast
+from torchweft.core.devices import HOST, autocast
+
+
+def _is_on(dtype: torch.dtype) -> bool:
+    return torch.is_autocast_enabled(HOST) and torch.get_autocast_dtype(HOST) is dtype
 
 
 @contextlib.contextmanager
@@ -21,7 +25,7 @@ def autocasting(dtype: torch.dtype, is_cast: Callable[[nn.Module], bool]) -> Ite
 
     def before(module: nn.Module, _: Any) -> None:
         if threading.get_ident() == thread and (calls or is_cast(module)):
-            if not calls:
+            if not (calls or _is_on(dtype)):
                 cast.enter_context(autocast(dtype))
             calls.append(module)
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,10 +19,10 @@ from torchweft.capture.joint import Argument
 from torchweft.capture.recorder import Recorder
 from torchweft.capture.tape import gradients
 from torchweft.capture.tape.entries import Entry, Numbers
-from torchweft.capture.tape.operands import History, slots_in
+from torchweft.capture.tape.operands import History
 from torchweft.capture.tape.pending import with_freed_graph
 from torchweft.capture.tape.playing import play
-from torchweft.capture.tape.scalars import C_TYPES, Scalars
+from torchweft.capture.tape.scalars import Scalars
 from torchweft.capture.tape.symbols import Pattern, Symbols
 from torchweft.capture.tracing import Tracer, reach_of
 from torchweft.core import graph as aten_graph
@@ -81,9 +81,7 @@ class Program:
     ) -> None:
         self.entries, self.outputs = tuple(call.entries), sorted(call.live)
         self.inputs = [slot for entry in self.entries for slot in entry.inputs]
-        backwards = (entry for entry in self.entries if entry.func is gradients.of_leaves)
-        self._losses = [slot for entry in backwards for slot in slots_in(entry.key[2][:1])]
-        """They are computed even if nobody holds them, so that a bad label still raises."""
+        self._checked = _only_checked(self.entries, call.live)
         self.compilation, self.scalars = compilation, Scalars()
         symbols = self._new_symbols()
         pairs = zip(self.entries, call.numbers, strict=False)
@@ -162,7 +160,7 @@ class Program:
             return contextlib.nullcontext() if number is None else tracer.checkpoint()
 
         try:
-            kept = {*self.inputs, *self.outputs, *self._losses}
+            kept = {*self.inputs, *self.outputs, *self._checked}
             play(self.entries, numbers, tensors, kept, region, announce)
         except WeftError:
             raise
@@ -193,8 +191,8 @@ class Program:
         }
         for slot in closed.intersection(rewired):
             tensors[slot].detach_()
-        losses = [tensors[n].detach() for n in self._losses if not tensors[n].dim()]
-        return [tensors[n].detach() if n in closed else tensors[n] for n in self.outputs] + losses
+        checks = [tensors[n].detach().sum() for n in self._checked]
+        return [tensors[n].detach() if n in closed else tensors[n] for n in self.outputs] + checks
 
     def _prepare_host(self, numbers: Numbers) -> None:
         """Only after lowering, which may add conditions."""
@@ -222,7 +220,7 @@ class Program:
             if not (self._held.issuperset(call.live) and self._pattern.fits(numbers, values)):
                 return None
             for name, kind, slots in self._items:
-                values[name], *others = _read(kind, [*map(call.tensors.__getitem__, slots)])
+                values[name], *others = _read(kind, map(call.tensors.__getitem__, slots))
                 if others.count(values[name]) < len(others):
                     return None
             for name, function, arguments in self._derived:
@@ -262,8 +260,21 @@ class Program:
         return results
 
 
-def _read(kind: aten_graph.TensorType, tensors: list[Tensor]) -> list[Any]:
-    if kind.device.type != HOST:  # The counts of a fused optimizer. This waits for the GPU.
-        return torch.stack([tensor.reshape(()) for tensor in tensors]).tolist()
-    at = C_TYPES[kind.dtype].from_address
-    return [at(tensor.data_ptr()).value for tensor in tensors]
+def _only_checked(entries: Sequence[Entry], live: Collection[int]) -> list[int]:
+    """Results that nothing may need, but that are computed so that a bad label still raises."""
+    needed, checked = set(live), []
+    for entry in reversed(entries):
+        returned = [slot for slot in entry.outcome.returns if slot is not None]
+        is_needed = bool(entry.outcome.writes) or not needed.isdisjoint(returned)
+        if entry.outcome.checks and not is_needed and entry.results:
+            checked.append(entry.results[0])
+        elif not is_needed or gradients.is_backward(entry):
+            continue
+        needed.update(entry.operands)
+    return checked
+
+
+def _read(kind: aten_graph.TensorType, tensors: Iterable[Tensor]) -> list[Any]:
+    if kind.device.type == HOST:
+        return [*map(Tensor.item, tensors)]
+    return torch.stack([x.reshape(()) for x in tensors]).tolist()  # One wait for the GPU.

@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -18,22 +19,22 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.capture.origins import remark_here, warn_user
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.tape import functions, modes
-from torchweft.capture.tape.entries import Entry, Guide, Key, Outcome
+from torchweft.capture.tape.entries import Entry, Key, Outcome
 from torchweft.capture.tape.ledger import Ledger
 from torchweft.capture.tape.modes import HOOKS, INFERENCE, current_modes
 from torchweft.capture.tape.observation import Observation, require_deferrable
-from torchweft.capture.tape.operands import Obstacle, slots_in
+from torchweft.capture.tape.operands import Obstacle, is_exposed, slots_in
 from torchweft.capture.tape.paths import Paths
 from torchweft.capture.tape.pending import Pending
 from torchweft.capture.tape.randomness import Winding
-from torchweft.capture.tape.tape import UNKNOWN, Tape
+from torchweft.capture.tape.tape import UNKNOWN, Precedent, Tape
 from torchweft.core import private
 from torchweft.core.errors import CaptureError
+from torchweft.core.graph import is_plain
 from torchweft.core.options import Options, TapeOptions
 from torchweft.core.records import Remark
 
@@ -43,6 +44,7 @@ Handler = Callable[["Session", Any, Args, Kwargs], Any]
 
 MOST_ENTRIES = 20_000
 _NO_KWARGS: Kwargs = MappingProxyType({})
+_NO_PRECEDENT = Precedent()
 _OVERTAKES = "a call uses memory that a deferred call reads or writes. Give one of them a clone"
 
 
@@ -75,18 +77,24 @@ class Session(TorchFunctionMode):
         """Whether a tensor with a history may yet be differentiated, and so is worth deferring."""
         self.has_bridges = False
         self.has_reducer = False
+        self.watches_nodes = False
+        """Whether Python has got hold of an autograd node, and so may put hooks on one."""
         self.has_given_up = False
-        self.makers = WeakIdKeyDictionary()
-        """For a differentiable result of an earlier tape, the entry that made it."""
+        self.makers: dict[int, tuple[Callable[[], Any], Entry]] = {}
+        """By `id`: a differentiable result of an earlier tape, and the entry that made it."""
         self._handlers, self._process = handlers, os.getpid()
-        self._pending_type = type("Pending", (Pending,), {"compute": self._compute_for_others})
+        self._pending_type = type(
+            "Pending", (Pending,), {"_weft_compute": self._compute_for_others}
+        )
         self._open_cut: Remark | None = None
         self._remarks: dict[tuple[Entry, str], Remark] = {}
-        self._successors: dict[Entry | None, Guide | None] = {}
-        """For the last entry of a tape, the guide that the next tape followed."""
+        self._successors: dict[Entry | None, Precedent] = {}
+        """For the last entry of a tape, what the tape after it has left."""
         self._previous: Entry | None = None
         self._tapes_in_step, self._sequence_number, self._thread = 0, 0, 0
-        self.tape = Tape(self.paths, self._pending_type, None)
+        self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
+        self._idle_tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
+        """Stands in while a tape runs."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in functions.METADATA:
@@ -130,6 +138,8 @@ class Session(TorchFunctionMode):
             if all(id(tensor) in self.tape.slots.by_id for tensor in touched):
                 return self.defer(func, args, kwargs)
             self.cut(_OVERTAKES)
+        elif self.tape.seed and self.tape.checkpoints.regions and functions.may_draw(func):
+            self.cut("a checkpoint must draw its random numbers in the same order each time")
         return func(*args, **kwargs)
 
     def wants(self, values: Iterable[Any]) -> bool:
@@ -148,7 +158,7 @@ class Session(TorchFunctionMode):
             return True
         if self.is_updating and not torch.is_grad_enabled():
             return tensor.dim() > 0
-        return id(tensor) in self.roots
+        return id(tensor) in self.roots and is_plain(tensor) and not is_exposed(tensor)
 
     def _may_begin(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
         """Loading, saving and converting weights is no part of a step."""
@@ -241,7 +251,7 @@ class Session(TorchFunctionMode):
             with private.disable_functions():
                 self.tape.start_recording()
         except BaseException:
-            self.tape = Tape(self.paths, self._pending_type, None)
+            self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
             raise
 
     def record(self, key: Key, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -320,23 +330,26 @@ class Session(TorchFunctionMode):
         self._open_cut = self._open_cut or cause
         is_whole = not (self._tapes_in_step or cause) and self.is_one_call
         self._tapes_in_step += 1
-        self._successors[self._previous], self._previous = tape.guide, tape.last
-        self.tape = Tape(self.paths, self._pending_type, self._successors.get(tape.last))
+        self.tape = self._idle_tape
         try:
             with private.disable_functions():
                 tape.run(may_compile, is_whole)
         finally:
+            if tape.program:
+                self._successors[self._previous] = tape.precedent
+            precedent, self._previous = self._successors.pop(tape.last, _NO_PRECEDENT), tape.last
+            self.tape = Tape(self.paths, self._pending_type, precedent)
             self.has_bridges |= tape.has_bridges
             for tensor, entry in tape.interior:
-                self.makers[tensor] = entry
+                self.makers[id(tensor)] = weakref.ref(tensor), entry
             self.ledger.count(tape, self.paths)
 
     @property
     def was_cut(self) -> bool:
         return self._tapes_in_step > 0
 
-    def after_backward(self, tape: Tape, accumulates: bool) -> None:
-        """`tape` has it as an entry."""
+    def after_backward(self, accumulates: bool) -> None:
+        """One has become an entry."""
 
     def cut_behind(self, cause: str) -> None:
         """For what the mode hears of too late. Later tapes end in time, after the call before."""
@@ -402,4 +415,4 @@ class Session(TorchFunctionMode):
         self.paths.forget()
         self._successors.clear()
         self._remarks.clear()
-        self.tape = Tape(self.paths, self._pending_type, None)
+        self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)

@@ -14,12 +14,10 @@ from torch.optim import Optimizer
 
 from torchweft.capture.tape import modules
 from torchweft.capture.tape.handlers import HANDLERS
-from torchweft.capture.tape.operands import is_exposed
 from torchweft.capture.tape.overrides import ModuleOverride, OptimizerOverride, Override
 from torchweft.capture.tape.precision import autocasting
 from torchweft.capture.tape.session import Session
 from torchweft.core import private
-from torchweft.core.graph import is_plain
 from torchweft.core.options import Options, TapeOptions
 
 _LARGEST_BATCH = 64
@@ -101,7 +99,7 @@ def _batch(values: Iterable[Any]) -> Iterator[Tensor]:
     """The arguments that are worth computing on. Masks and indices stay cheap to look at."""
     for value in values:
         if type(value) is Tensor:
-            if value.is_floating_point() and is_plain(value) and not is_exposed(value):
+            if value.is_floating_point():
                 yield value
         elif isinstance(value, tuple | list | Mapping) and len(value) <= _LARGEST_BATCH:
             items = value.values() if isinstance(value, Mapping) else value

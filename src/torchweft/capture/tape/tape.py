@@ -7,10 +7,12 @@ are pending. At the first call that no guide knows, PyTorch runs those before it
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +26,7 @@ from torchweft.capture.tape.modes import HOOKS, INFERENCE, Modes, clean_slate, c
 from torchweft.capture.tape.observation import address_of
 from torchweft.capture.tape.operands import History, Layout, Slots
 from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.pending import Pending
 from torchweft.capture.tape.playing import play
 from torchweft.capture.tape.program import Call, Program
 from torchweft.core import private
@@ -36,32 +39,45 @@ _UNHELD = 2
 """The references to a pending tensor that only the tape holds: its own, and that of the count."""
 
 
+class Precedent(NamedTuple):
+    """What an earlier tape leaves to the one that is likely to repeat it."""
+
+    guide: Guide | None = None
+    entries: Sequence[Entry] = ()
+    layouts: Sequence[Sequence[Layout]] = ()
+    shells: Sequence[Any] = ()
+    """Its pending tensors by slot. Nobody else holds them, and making one takes microseconds."""
+
+
 class Tape:
-    def __init__(self, paths: Paths, pending_type: type[Tensor], guide: Guide | None) -> None:
-        """`guide` is the likeliest one."""
+    is_recording = has_bridges = False
+    interior: Sequence[tuple[Tensor, Entry]] = ()
+    """After the run: the held results from which others may be computed, and their entries."""
+    program: Program | None = None
+    seconds = 0.0
+    """In that program."""
+    seed: int | None = None
+
+    def __init__(self, paths: Paths, pending_type: type[Pending], precedent: Precedent) -> None:
         self.slots, self.checkpoints = Slots(), Checkpoints()
         self.entries: list[Entry] = []
-        self.last, self.guide, self.is_recording = paths.root, guide, False
-        self.written: list[int] = []
-        self.leaves: list[int] = []
-        self.rewired: list[int] = []
-        """The inputs that will need a gradient once the tape has run."""
+        self.last, self.guide, self.precedent = paths.root, precedent.guide, precedent
         self.holders: list[Tensor] = []
         """Other tensors than the leaves, whose `grad` has been set to a pending one."""
-        self.has_bridges = False
-        self.interior: list[tuple[Tensor, Entry]] = []
-        """After the run: the held results from which others may be computed, and their entries."""
-        self.program: Program | None = None
-        self.seconds = 0.0
-        """In that program."""
         self._paths, self._pending_type = paths, pending_type
         self._numbers: list[Numbers] = []
         self._layouts: list[Sequence[Layout]] = []
-        self._results: list[int] = []
         self._values: Values = {}
-        self._seed: int | None = None
         self._addresses: dict[int, list[int]] = {}
         self._addressed = 0
+
+    @property
+    def leaves(self) -> tuple[int, ...]:
+        return self.last.leaves
+
+    @property
+    def written(self) -> frozenset[int]:
+        return self.last.written
 
     def key(self, func: Any, modes: Modes, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Key:
         slots = self.slots
@@ -78,23 +94,29 @@ class Tape:
         if layouts is None and (self.is_recording or (layouts := self._seek(key, numbers)) is None):
             return UNKNOWN
         entry, tensors = self.guide.entries[position], slots.tensors  # type: ignore[union-attr]
-        outcome, make, kind = entry.outcome, private.make_shell, self._pending_type
-        for (dtype, device, requires_grad, _), (shape, strides) in zip(
-            outcome.results, layouts, strict=True
+        _, earlier, their_layouts, spare = self.precedent
+        if (
+            position < len(earlier)
+            and earlier[position] is entry
+            and their_layouts[position] == layouts
         ):
-            made = make(
-                kind, shape, strides, None, None, dtype, torch.strided, device, False, requires_grad
-            )
-            slots.by_id[id(made)] = len(tensors)
-            tensors.append(made)
-        if outcome.draws and self._seed is None:
-            self._seed = draw_seed()  # Now, as Python may seed the generator before the tape runs.
-        for slot in outcome.differentiates:
-            if type(tensors[slot]) is kind:
-                with private.disable_functions():
-                    tensors[slot].requires_grad = True
+            made = spare[entry.results.start : entry.end]
+        else:
+            made = pending.shells(self._pending_type, entry.outcome.results, layouts)
+        tensors += made
+        slots.by_id.update(zip(map(id, made), entry.results, strict=False))
+        if entry.outcome.draws and self.seed is None and not self._paths.options.eager_random:
+            self.seed = draw_seed()  # Now, as Python may seed the generator before the tape runs.
+        if entry.outcome.differentiates:
+            self._mark(entry.outcome.differentiates, requires_grad=True)
         self._append(entry, numbers, layouts)
         return entry.returned(tensors)
+
+    def _mark(self, slots: Iterable[int], requires_grad: bool) -> None:
+        with private.disable_functions():
+            for tensor in map(self.slots.tensors.__getitem__, slots):
+                if type(tensor) is self._pending_type:
+                    tensor.requires_grad = requires_grad
 
     def _seek(self, key: Key, numbers: Numbers) -> Sequence[Layout] | None:
         """Changes to a guide that knows this call and all before it."""
@@ -112,13 +134,8 @@ class Tape:
 
     def _append(self, entry: Entry, numbers: Numbers, layouts: Sequence[Layout]) -> None:
         """No call is made before the last line, so Ctrl-C cannot leave half of an entry."""
-        outcome = entry.outcome
         self._numbers += (numbers,)
         self._layouts += (layouts,)
-        self._results += entry.results
-        self.written += outcome.writes
-        self.leaves += outcome.leaves
-        self.rewired += outcome.differentiates
         self.entries += (entry,)
         self.last = entry
 
@@ -133,7 +150,7 @@ class Tape:
                 values = self._run_in_pytorch(live, {*live, *self.leaves})
             finally:
                 self.is_recording = True
-            for slot in self._results:
+            for slot in self.last.all_results:
                 shell, self.slots.tensors[slot] = self.slots.tensors[slot], None
                 del self.slots.by_id[id(shell)]
                 if values[slot] is not None:
@@ -170,15 +187,15 @@ class Tape:
         return self.inputs_by_address().get(address_of(tensor), ())
 
     def will_write(self, tensor: Tensor) -> bool:
-        return bool(self.written) and any(
-            slot in self.written for slot in self.inputs_under(tensor)
-        )
+        return bool(self.written) and not self.written.isdisjoint(self.inputs_under(tensor))
 
     def is_rewired(self, tensor: Tensor) -> bool:
         """Whether it is an input whose history the tape may change."""
         slot = self.slots.by_id.get(id(tensor))
         is_input = slot is not None and not self.slots.is_result(tensor)
-        return is_input and (slot in self.rewired or (slot in self.written and not tensor.is_leaf))
+        return is_input and (
+            slot in self.last.rewired or (slot in self.written and not tensor.is_leaf)
+        )
 
     def entry_that_made(self, slot: int) -> Entry:
         return next(entry for entry in reversed(self.entries) if slot in entry.results)
@@ -187,9 +204,11 @@ class Tape:
         """Once. `is_whole` if the tape is all of a step."""
         self.slots.begin_call(self.last.end)
         if self.is_recording:
-            for entry in self.entries:
-                held = (x for x in map(self.slots.at, entry.results) if x is not None)
-                self.interior += [(x, entry) for x in held if x.grad_fn is not None]
+            made = (
+                (self.slots.at(slot), entry) for entry in self.entries for slot in entry.results
+            )
+            self.interior = [(x, entry) for x, entry in made if x is not None and x.grad_fn]
+            self.precedent = Precedent()
             return self._paths.note(Sight(self.entries, self._numbers, self._layouts), is_whole)
         is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
         call = Call(self.entries, self._numbers, self.slots.tensors, self._live())
@@ -208,15 +227,12 @@ class Tape:
             self._run_in_pytorch(call.live, call.live)
 
     def _live(self) -> list[int]:
-        tensors = self.slots.tensors
-        for slot in self.leaves:
-            if (
-                type(tensors[slot]) is self._pending_type
-                and sys.getrefcount(tensors[slot]) == _UNHELD
-            ):
+        tensors, self.precedent = self.slots.tensors, Precedent(self.guide)
+        for slot in self.last.made_leaves:
+            if sys.getrefcount(tensors[slot]) == _UNHELD:
                 tensors[slot].grad = None
         counts = [*map(sys.getrefcount, tensors)]
-        return [slot for slot in self._results if counts[slot] > _UNHELD]
+        return [slot for slot in self.last.all_results if counts[slot] > _UNHELD]
 
     def _require_unchanged_inputs(self) -> None:
         for tensor, version in self.slots.versions:
@@ -236,10 +252,10 @@ class Tape:
             started = time.perf_counter()
             try:
                 if modes and modes[0] and not is_inference and modes[HOOKS] is None:
-                    results = program(call, values, self._seed)
+                    results = program(call, values, self.seed)
                 else:
                     with clean_slate(is_inference):
-                        results = program(call, values, self._seed)
+                        results = program(call, values, self.seed)
             except (InputsOverlap, IndexError, RuntimeError) as error:
                 # It has changed nothing, so PyTorch can go as far as eager would, and raise there.
                 if isinstance(error, InputsOverlap):
@@ -250,28 +266,42 @@ class Tape:
                 _give_back(gradients)
                 return False
             self.program, self.seconds = program, time.perf_counter() - started
-            self._settle({slot: results[slot] for slot in call.live}, gradients)
-            self.interior = [
-                (call.tensors[n], x) for n, x in program.interior.items() if n in call.live
-            ]
+            values = {slot: results[slot] for slot in call.live}
+            self._settle(values, gradients)
+            if program.interior:
+                interior = program.interior.items()
+                self.interior = [(call.tensors[n], x) for n, x in interior if n in values]
             for slot in program.freed_inputs:
                 private.swap_contents(call.tensors[slot], results[slot])
+        self._leave_shells(values)
         return True
+
+    def _leave_shells(self, swapped_out: dict[int, Tensor]) -> None:
+        tensors, slots = self.slots.tensors, self.last.all_results
+        for slot, shell in swapped_out.items():
+            tensors[slot] = shell
+        shells = [*map(tensors.__getitem__, slots)]
+        if not (any(map(vars, shells)) or any(map(weakref.getweakrefcount, shells))):
+            self._mark(self.last.rewired, requires_grad=False)
+            for slot in self.program.inputs:  # type: ignore[union-attr]
+                tensors[slot] = None
+            self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors)
 
     def _run_in_pytorch(self, live: Sequence[int], kept: Iterable[int]) -> list[Any]:
         values = [None if type(x) is self._pending_type else x for x in self.slots.tensors]
         self.checkpoints.release_ended()
+        reopened = functools.partial(self.checkpoints.reopened, self.entries)
         with clean_slate(self.last.modes[INFERENCE]), PostponedInterrupts():
             gradients = self._take_gradients()
             try:
-                play(self.entries, self._numbers, values, {*kept}, self.checkpoints.reopened)
+                play(self.entries, self._numbers, values, {*kept}, reopened)
             finally:
                 self._settle({n: values[n] for n in live if values[n] is not None}, gradients)
         return values
 
     def _take_gradients(self) -> list[tuple[Tensor, Tensor]]:
         """C++ holds a `grad` and its owner by their shells, which are about to be swapped out."""
-        kind, owners = self._pending_type, map(self.slots.tensors.__getitem__, self.leaves)
+        kind, owners = self._pending_type, map(self.slots.tensors.__getitem__, self.last.leaves)
         held = [
             (owner, gradient)
             for owner in (*owners, *self.holders)

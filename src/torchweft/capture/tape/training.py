@@ -24,7 +24,6 @@ from torchweft.capture.tape.operands import History, Kind, slots_in
 from torchweft.capture.tape.overrides import OptimizerOverride
 from torchweft.capture.tape.precision import autocasting
 from torchweft.capture.tape.session import Session
-from torchweft.capture.tape.tape import Tape
 from torchweft.core import private
 from torchweft.core.options import Options, TapeOptions
 
@@ -38,7 +37,7 @@ class _LoopSession(Session):
         super().__init__(options, tape_options, HANDLERS)
         self._accumulates = False
 
-    def after_backward(self, tape: Tape, accumulates: bool) -> None:
+    def after_backward(self, accumulates: bool) -> None:
         """Cut here, every batch of an accumulation is the same program."""
         self._accumulates |= accumulates
         if self._accumulates:
