@@ -181,7 +181,8 @@ class CompiledFunction:
         ]
         if self._is_separable:
             ctx.kept = [x.detach() if isinstance(x, Tensor) else x for x in (slab, *saved)]
-            ctx.kept_versions, ctx.open = _versions(saved), self._all_results
+            visible = saved[: len(parts.kept_inputs) + len(parts.kept_outputs)]
+            ctx.kept_versions, ctx.open = _versions(visible), self._all_results
         else:
             ctx.save_for_backward(slab, *saved)
         ctx.layouts = layouts_of(saved)
@@ -206,9 +207,11 @@ class CompiledFunction:
         present = sum(1 << k for k in places)
         if present & ~ctx.open:
             raise RuntimeError(GRAPH_IS_FREED)
-        now = _versions(ctx.kept[1:]) if present else []
+        now = _versions(ctx.kept[1 : 1 + len(ctx.kept_versions)]) if present else []
         if present and any(
-            now[n] != ctx.kept_versions[n] for n in self._backward_for(present).reads
+            now[n] != ctx.kept_versions[n]
+            for n in self._backward_for(present).reads
+            if n < len(now)
         ):
             raise RuntimeError(_MODIFIED)
         gradients = self._gradients(ctx, ctx.kept or [None], given)

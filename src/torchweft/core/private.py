@@ -80,6 +80,7 @@ has_storage = torch._C._has_storage
 disable_functions = torch._C.DisableTorchFunction
 disable_subclass_functions = torch._C.DisableTorchFunctionSubclass
 push_function_mode = torch._C._push_on_torch_function_stack
+forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 make_shell = torch.Tensor._make_wrapper_subclass
 swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
 use_count = torch._C.TensorBase._use_count  # type: ignore[attr-defined]

@@ -19,6 +19,7 @@ from torchweft.core import private
 _ATTRIBUTES: Any = Tensor
 _DATA = _ATTRIBUTES.data.__get__
 _AFTER_THE_UPDATE = "Read it after the optimizer's step, or choose with torch.where"
+_NODE = "`grad_fn` needs PyTorch's own autograd node. Look at `requires_grad` instead"
 _SHORT_INDEX = 3
 
 
@@ -46,6 +47,9 @@ def _history(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
             is_leaf = not tensor.requires_grad or tape.slots.by_id[id(tensor)] in tape.leaves
             if name != "grad_fn" or is_leaf:
                 return {"is_leaf": is_leaf, "grad_fn": None}.get(name, tensor.requires_grad)
+            entry = tape.entry_that_made(tape.slots.by_id[id(tensor)])
+            session.cut(_NODE, may_compile=False)
+            session.paths.exclude(entry, _NODE)
         elif not tape.is_rewired(tensor):
             return func(computed(tensor))
     return _read(session, func, args, kwargs)

@@ -56,7 +56,8 @@ class Update(NamedTuple):
             if is_traced:  # The plain implementation fuses. A fused one computes in float32.
                 if settings.get("fused"):
                     gradients, wide = [*map(_widened, gradients)], [*map(_widened, written)]
-                settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
+                if not (settings.get("nesterov") and settings["foreach"]):  # It adds to `grad`.
+                    settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
             with torch.no_grad():
                 self._step(settings, state_names, gradients, wide)
                 for tensor, value in zip(written, wide, strict=True):
@@ -87,7 +88,7 @@ class Update(NamedTuple):
 
     def written(self, tensors: Sequence[T]) -> list[T]:
         pairs = zip(tensors, self._roles(), strict=True)
-        return [tensor for tensor, role in pairs if role not in (_TENSOR, _GRADIENT)]
+        return [tensor for tensor, role in pairs if role != _TENSOR]
 
     def state(self, tensors: Sequence[T]) -> list[tuple[T, str]]:
         pairs = zip(tensors, self._roles(), strict=True)

@@ -141,6 +141,7 @@ class OptimizerOverride(Override):
             session.cut(cause := f"the optimizer's step runs in PyTorch: {obstacle}")
             session.list_cut(cause)
             _step_now(optimizer)
+        session.watch_for_threads()
         if session.tape.entries and not are_private(self._describe.parameters):
             if any(map(is_exposed, self._describe.parameters)):
                 session.cut("a weight shares its memory with NumPy or a file")

@@ -165,7 +165,7 @@ class Paths:
         cause, line = self._cause(ending, call, numbers), call.entries[0].line
         if ending.programs and not set(ending.programs[-1].outputs).issuperset(call.live):
             live = {*call.live, *ending.programs[-1].outputs}
-            call = Call(call.entries, call.numbers, call.tensors, live)
+            call = call._replace(live=live)
         varying = [
             start + place
             for entry, start in zip(
@@ -204,17 +204,21 @@ class Paths:
 
     def _learn_from(self, failure: Untraceable, ending: _Ending, entries: Sequence[Entry]) -> None:
         """Later tapes are cut round the call at fault, so that the rest of them is compiled."""
-        if isinstance(failure, NeedsCut) and failure.entry is not entries[-1]:
-            failure.entry.cut_after = Remark(failure.entry.line, str(failure))
+        if isinstance(failure, NeedsCut) and failure.entries[0] is not entries[-1]:
+            for entry in failure.entries:
+                entry.cut_after = Remark(entry.line, str(failure))
         elif isinstance(failure, EntryFails):
-            entry = failure.entry
-            assert entry.parent
-            entry.parent.obstacles[entry.key] = f"Weft cannot trace this call: {failure}"
-            for guide in [*entry.guides]:
-                self._withdraw(guide)
+            self.exclude(failure.entry, f"Weft cannot trace this call: {failure}")
         else:
             ending.has_failed = True
             self._complain(Remark(entries[0].line, f"a path runs in PyTorch, because {failure}"))
+
+    def exclude(self, entry: Entry, cause: str) -> None:
+        """From now on PyTorch runs the call."""
+        assert entry.parent
+        entry.parent.obstacles[entry.key] = cause
+        for guide in [*entry.guides]:
+            self._withdraw(guide)
 
     @staticmethod
     def _offer(guide: Guide) -> Guide:

@@ -17,6 +17,11 @@ from torchweft.capture.tape.functions import METADATA
 from torchweft.core import private
 from torchweft.core.errors import WeftError
 
+_NO_MEMORY = (
+    "Weft has not computed this tensor yet, and a C function that it cannot see, such as "
+    "to_dlpack, wants its memory. Call tensor.data_ptr() first, or pass the tensor itself to "
+    "from_dlpack."
+)
 _ANSWERED = METADATA | {Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
 
 
@@ -27,6 +32,7 @@ class Pending(Tensor):
     """Runs the tape. Each tape has a subclass of its own."""
     _weft_value: Tensor | None = None
     """Set on the shell that C++ is left holding after the object itself has become plain."""
+    _weft_error = "an error"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,12 +55,21 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
 
 def shells(kind: type[Pending], results: Sequence[Any], layouts: Sequence[Any]) -> list[Tensor]:
     make, strided = private.make_shell, torch.strided
-    return [
+    made = [
         make(kind, shape, strides, None, None, dtype, strided, device, False, requires_grad)
         for (dtype, device, requires_grad, _), (shape, strides) in zip(
             results, layouts, strict=True
         )
     ]
+    for shell in made:
+        private.forbid_data_access(shell)
+    return made
+
+
+def annotate(error: BaseException | None) -> None:
+    """PyTorch's own message for a tensor without memory speaks of tracing."""
+    if isinstance(error, RuntimeError) and str(error).startswith("Cannot access data pointer"):
+        error.add_note(_NO_MEMORY)
 
 
 def computed(tensor: Tensor) -> Tensor:
@@ -63,7 +78,11 @@ def computed(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Pending):
         return tensor
     if tensor._weft_value is None:
-        raise WeftError("This tensor was never computed, because an earlier operator raised.")
+        raise WeftError(
+            f"This tensor was never computed, because a call before it raised {tensor._weft_error} "
+            "after Python had gone on. To keep a running total across such an error, add to it in "
+            "place, or outside the step."
+        )
     return tensor._weft_value
 
 

@@ -34,6 +34,9 @@ from torchweft.core.records import Compilation
 from torchweft.core.symbolic import Values, all_of, evaluator, first_spelling, frozen
 
 _OVERLAP = "the whole program, because a tensor that it writes shares memory with another"
+_LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
+_INTERIOR = "this result outlives the step, and so does one that is computed from it. Detach one"
+_MOST_INTERIOR = 16
 
 
 class Call(NamedTuple):
@@ -45,6 +48,8 @@ class Call(NamedTuple):
     """By slot. Only the inputs are real."""
     live: Collection[int]
     """The results that Python still holds."""
+    is_last: bool = False
+    """Whether they leave the session, which then cannot see whose gradient is asked for."""
 
 
 class EntryFails(Untraceable):
@@ -54,11 +59,11 @@ class EntryFails(Untraceable):
 
 
 class NeedsCut(Untraceable):
-    """The entry makes a leaf, which must exist before a graph that is still open can reach it."""
+    """The results of the entries must be inputs of what follows, to get their own gradients."""
 
-    def __init__(self, entry: Entry) -> None:
-        super().__init__("a tensor that needs a gradient is made in the middle of the step")
-        self.entry = entry
+    def __init__(self, entries: Sequence[Entry], cause: str) -> None:
+        super().__init__(cause)
+        self.entries = entries
 
 
 class _ItemRecorder(Recorder):
@@ -81,6 +86,7 @@ class Program:
     ) -> None:
         self.entries, self.outputs = tuple(call.entries), sorted(call.live)
         self.inputs = [slot for entry in self.entries for slot in entry.inputs]
+        self._is_last = call.is_last
         self._checked = _only_checked(self.entries, call.live)
         self.compilation, self.scalars = compilation, Scalars()
         symbols = self._new_symbols()
@@ -183,12 +189,15 @@ class Program:
         reached = {id(getattr(node, "variable", None)) for node in reach}
         for slot in (slot for slot in self.leaves if id(tensors[slot]) in reached):
             makers = (entry for entry in self.entries if slot in entry.outcome.leaves)
-            raise NeedsCut(next(makers, self.entries[-1]))
+            raise NeedsCut([next(makers, self.entries[-1])], _LEAF)
         self.interior = {
             slot: next(x for x in self.entries if slot in x.results)
             for n, slot in enumerate(still_open)
             if slot not in rewired and reach[tensors[slot].grad_fn] != 1 << n
         }
+        makers = sorted({*self.interior.values()} - {self.entries[-1]}, key=lambda x: x.end)
+        if self._is_last and 0 < len(makers) <= _MOST_INTERIOR:
+            raise NeedsCut(makers, _INTERIOR)
         for slot in closed.intersection(rewired):
             tensors[slot].detach_()
         checks = [tensors[n].detach().sum() for n in self._checked]

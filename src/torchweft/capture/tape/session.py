@@ -8,6 +8,7 @@ runs, and a new one begins.
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -329,11 +330,12 @@ class Session(TorchFunctionMode):
             cause = self._remarks[known]
         self._open_cut = self._open_cut or cause
         is_whole = not (self._tapes_in_step or cause) and self.is_one_call
+        is_last = not (cause or self.fullgraph or self.defers_everything) and self.is_one_call
         self._tapes_in_step += 1
         self.tape = self._idle_tape
         try:
             with private.disable_functions():
-                tape.run(may_compile, is_whole)
+                tape.run(may_compile, is_whole, is_last)
         finally:
             if tape.program:
                 self._successors[self._previous] = tape.precedent
@@ -364,6 +366,17 @@ class Session(TorchFunctionMode):
             else:
                 self.cut("another thread needs a tensor. Start it after the step")
 
+    def watch_for_threads(self) -> None:
+        """Until the step ends. A weight is a plain tensor, so no mode sees another thread read it."""
+        if threading.getprofile() is None:
+            threading.setprofile(self._before_new_thread)
+
+    def _before_new_thread(self, *_: Any) -> None:
+        sys.setprofile(None)
+        with self.lock:
+            if self.tape.written:
+                self.cut("a new thread may read the weights. Start it after the step")
+
     def list_cut(self, otherwise: str | None = None) -> None:
         """More of the step's work has come after the last cut, which therefore cost something."""
         remark, self._open_cut = self._open_cut, None
@@ -392,7 +405,10 @@ class Session(TorchFunctionMode):
             finally:
                 self.tape.slots.begin_call(0)
                 self.graph_is_open = self.has_bridges = False
-                self.makers.clear()
+                if self.makers:
+                    self.makers = {k: x for k, x in self.makers.items() if x[0]() is not None}
+                if threading.getprofile() == self._before_new_thread:
+                    threading.setprofile(None)
                 self.winding.forget()
                 if self.eager_random and not self.paths.draws_nothing:
                     self.paths.draws_nothing = True

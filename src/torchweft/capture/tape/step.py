@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchweft.capture.tape import modules
+from torchweft.capture.tape import modules, pending
 from torchweft.capture.tape.handlers import HANDLERS
 from torchweft.capture.tape.overrides import ModuleOverride, OptimizerOverride, Override
 from torchweft.capture.tape.precision import autocasting
@@ -74,6 +74,9 @@ class CompiledStep:
                 private.push_function_mode(session)
                 result = self._step(*args, **kwargs)
                 has_returned = True
+            except RuntimeError as error:
+                pending.annotate(error)
+                raise
             finally:
                 try:
                     self._leave(stance)

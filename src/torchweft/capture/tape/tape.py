@@ -200,7 +200,7 @@ class Tape:
     def entry_that_made(self, slot: int) -> Entry:
         return next(entry for entry in reversed(self.entries) if slot in entry.results)
 
-    def run(self, may_compile: bool, is_whole: bool) -> None:
+    def run(self, may_compile: bool, is_whole: bool, is_last: bool) -> None:
         """Once. `is_whole` if the tape is all of a step."""
         self.slots.begin_call(self.last.end)
         if self.is_recording:
@@ -211,7 +211,7 @@ class Tape:
             self.precedent = Precedent()
             return self._paths.note(Sight(self.entries, self._numbers, self._layouts), is_whole)
         is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
-        call = Call(self.entries, self._numbers, self.slots.tensors, self._live())
+        call = Call(self.entries, self._numbers, self.slots.tensors, self._live(), is_last)
         found = None
         try:
             self._require_unchanged_inputs()
@@ -295,6 +295,10 @@ class Tape:
             gradients = self._take_gradients()
             try:
                 play(self.entries, self._numbers, values, {*kept}, reopened)
+            except BaseException as error:
+                for slot in (slot for slot in live if values[slot] is None):
+                    self.slots.tensors[slot]._weft_error = repr(error)
+                raise
             finally:
                 self._settle({n: values[n] for n in live if values[n] is not None}, gradients)
         return values

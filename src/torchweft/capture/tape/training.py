@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchweft.capture.origins import warn_user
-from torchweft.capture.tape import gradients
+from torchweft.capture.tape import gradients, pending
 from torchweft.capture.tape.entries import Entry, Key
 from torchweft.capture.tape.handlers import HANDLERS
 from torchweft.capture.tape.modes import GRAD
@@ -107,7 +107,8 @@ class Training:
             self._stack.enter_context(autocasting(dtype, _has_weights))
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: Any, error: BaseException | None, _: Any) -> None:
+        pending.annotate(error)
         with self._stack:
             self._uninstall()
         if kind is None and self._is_wanted and not self._session.paths.compilations:
