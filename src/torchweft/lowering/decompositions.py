@@ -46,6 +46,11 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     return source.to(target.device, target.dtype).expand(target.shape)
 
 
+@_OURS(aten._is_all_true.default)
+def _is_all_true(x: Tensor) -> Tensor:
+    return x.all()
+
+
 @_OURS(aten.fill.Tensor)
 def _fill(target: Tensor, value: Tensor) -> Tensor:
     return _copy(target, value)

@@ -18,7 +18,7 @@ from torchweft.capture.tape.entries import Key
 from torchweft.capture.tape.modes import HOOKS
 from torchweft.capture.tape.observation import HEAVY, Observation
 from torchweft.capture.tape.operands import Obstacle, are_private, is_viewed
-from torchweft.capture.tape.pending import Pending
+from torchweft.capture.tape.pending import Pending, computed
 from torchweft.capture.tape.session import Args, Kwargs, Session
 from torchweft.capture.tape.tape import UNKNOWN
 from torchweft.core import private
@@ -143,14 +143,11 @@ def _in_pytorch(
     session: Session, func: Any, args: Args, kwargs: Kwargs, inputs: Sequence[Tensor], cause: str
 ) -> Any:
     may_compile = all([want_gradient(session, tensor) for tensor in inputs])
-    was_cut = session.was_cut
-    session.cut(cause, may_compile)
-    session.list_cut(None if was_cut else cause)
-    if session.has_bridges and any(
-        isinstance(getattr(node, "variable", None), Pending)
-        for node in gradients.nodes_behind(tensors_in(args[0]))
-    ):
-        if inputs:
+    is_news = not (session.was_cut and cause == gradients.HISTORY)
+    session.cut(cause if is_news else None, may_compile)
+    session.list_cut(cause if is_news else None)
+    if session.has_bridges and (bridged := _bridged(tensors_in(args[0]))):
+        if inputs or gradients.has_hooks(gradients.leaves_behind(bridged), on_nodes=True):
             raise CaptureError(
                 f"{remark_here('').line}: an `autograd.Function` or an extension took a deferred "
                 "tensor for the first time in this step, so this gradient cannot be taken. "
@@ -158,6 +155,12 @@ def _in_pytorch(
             )
         kwargs = {**kwargs, "retain_graph": True}  # The bridges go through parts of it again.
     return func(*args, **kwargs)
+
+
+def _bridged(roots: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors whose gradient goes to a shell first."""
+    leaves = gradients.leaves_behind(roots)
+    return [computed(leaf) for leaf in leaves if isinstance(leaf, Pending)]
 
 
 def want_gradient(session: Session, tensor: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from torchweft.capture.tape.entries import Entry
 from torchweft.capture.tape.modes import HOOKS
-from torchweft.capture.tape.operands import Obstacle
+from torchweft.capture.tape.operands import Obstacle, slots_in
 from torchweft.core import private
 
 
@@ -74,25 +74,22 @@ class Checkpoints:
         return self._repeating is not None
 
     def repeat_python(self, entries: Sequence[Entry]) -> None:
-        """Of those that PyTorch will not recompute. The mode must send their calls to `repeated`."""
-        for number, region in reversed([*enumerate(self.regions)]):
+        """Of those that the last entry, a backward, reaches. Their calls must go to `repeated`."""
+        for number in _reached(entries):
+            region = self.regions[number]
             if not region or region.frame.weak_holders or not region.frame.forward_completed:
-                continue
-            self.regions[number] = None
+                continue  # PyTorch recomputes it.
             own = [n for n, entry in enumerate(entries) if entry.modes[HOOKS] == number]
-            if saving := [n for n in own if entries[n].outcome.saves]:
-                stop = saving[-1] if region.frame.early_stop else None
-                self._repeating = ((entries[n], n == stop) for n in range(own[0], own[-1] + 1))
-                try:
-                    with (
-                        torch.autograd.graph.saved_tensors_hooks(_same, _same),
-                        torch.enable_grad(),
-                    ):
-                        region.frame.recompute_fn(*private.checkpoint_inputs(region.frame))
-                except _Enough:
-                    pass
-                finally:
-                    self._repeating = None
+            saving = [n for n in own if entries[n].outcome.saves]
+            stop = saving[-1] if region.frame.early_stop else None
+            self._repeating = ((entries[n], n == stop) for n in range(own[0], own[-1] + 1))
+            try:
+                with torch.autograd.graph.saved_tensors_hooks(_same, _same), torch.enable_grad():
+                    region.frame.recompute_fn(*private.checkpoint_inputs(region.frame))
+            except _Enough:
+                pass
+            finally:
+                self._repeating = None
 
     def repeated(self, func: Any, tensors: Sequence[Tensor]) -> Any:
         """What the call returned in the forward."""
@@ -100,6 +97,19 @@ class Checkpoints:
         if entry is None or is_last or entry.func != func:
             raise _Enough
         return entry.returned(tensors)
+
+
+def _reached(entries: Sequence[Entry]) -> list[int]:
+    """The checkpoints whose saved tensors a backward needs, in the order that it comes to them."""
+    needed, numbers = set(slots_in(entries[-1].key[2][:1])), dict[int, None]()
+    for entry in reversed(entries[:-1]):
+        results = entry.outcome.results
+        is_on_the_way = not needed.isdisjoint(entry.outcome.returns)
+        if is_on_the_way and (not results or any(result.requires_grad for result in results)):
+            needed.update(entry.operands)
+            if entry.outcome.saves:
+                numbers[entry.modes[HOOKS]] = None
+    return [*numbers]
 
 
 def _same(tensor: Tensor) -> Tensor:

@@ -96,6 +96,7 @@ def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
     written = _operands_written(func)
     if not kwargs:
         return tensors_in(args[written]) if written.stop != 0 else []
-    if written.stop is None or kwargs.get("inplace") or (written.stop and not args):
+    is_told_to = kwargs.get("inplace") or kwargs.get("max_norm") is not None
+    if written.stop is None or is_told_to or (written.stop and not args):
         return tensors_in((args, kwargs))
     return tensors_in((args[written], kwargs.get("out")))

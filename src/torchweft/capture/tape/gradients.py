@@ -60,6 +60,10 @@ def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:
             waiting += (following for following, _ in node.next_functions)
 
 
+def leaves_behind(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [node.variable for node in nodes_behind(tensors) if hasattr(node, "variable")]
+
+
 def require_own_graph(roots: Sequence[Tensor], slots: Slots) -> None:
     """At the first sight, when the graph is real."""
     older = set(slots.histories)

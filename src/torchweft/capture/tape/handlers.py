@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
@@ -138,7 +139,28 @@ def _profiler_range(session: Session, func: Any, args: Args, kwargs: Kwargs) -> 
         session.has_reducer = True
         if session.tape.written:
             session.cut("DistributedDataParallel may broadcast its buffers")
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        ddp = next(x for x in frames if x.f_code.co_name == "forward").f_locals["self"]
+        if ddp.find_unused_parameters or ddp.static_graph:
+            _cut_on_return(session, ddp.module, "DistributedDataParallel looks for unused weights")
     return func(*args, **kwargs)
+
+
+def _cut_on_return(session: Session, module: torch.nn.Module, cause: str) -> None:
+    def cut(*_: Any) -> None:
+        handle.remove()
+        session.outside_the_mode(session.cut, cause)
+
+    handle = module.register_forward_hook(cut, always_call=True)
+
+
+def _to(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Libraries make many calls that change nothing, and those need no entry."""
+    if len(args) == 2 and not kwargs and type(args[1]) in (torch.device, torch.dtype):
+        with private.disable_subclass_functions():
+            if args[1] is args[0].dtype or args[1] == args[0].device:
+                return args[0]
+    return session.route(func, args, kwargs)
 
 
 def _table() -> dict[Any, Handler]:
@@ -153,6 +175,7 @@ def _table() -> dict[Any, Handler]:
         ([Tensor.requires_grad_, _ATTRIBUTES.requires_grad.__set__], _set_requires_grad),
         ([_ATTRIBUTES.grad.__set__], _set_grad),
         ([_ATTRIBUTES.data.__set__], _set_data),
+        ([Tensor.to], _to),
         ([Tensor.__getitem__, Tensor.__setitem__], _index),
         ([Tensor.backward, torch.autograd.backward], backwards.backward),
         ([torch.autograd.grad], backwards.grad),

@@ -29,6 +29,7 @@ def current_modes() -> Modes | None:
         or private.dispatch_mode_count()
         or private.are_transforms_active()
         or forward_ad._current_level >= 0
+        or torch.is_anomaly_enabled()
     ):
         return None
     return (
@@ -45,8 +46,8 @@ def why_not_deferred() -> str:
     """For a call that `current_modes` has nothing for."""
     if private.are_transforms_active() or forward_ad._current_level >= 0:
         return "a `torch.func` transform or forward-mode differentiation runs in PyTorch"
-    if private.dispatch_mode_count():
-        return "a dispatch mode must see each operator"
+    if private.dispatch_mode_count() or torch.is_anomaly_enabled():
+        return "a dispatch mode or anomaly detection must see each operator"
     return OUTSIDE_THE_MODE
 
 

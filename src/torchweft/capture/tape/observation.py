@@ -14,7 +14,7 @@ from torchweft.capture import recurrent, schemas
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.tape import functions
 from torchweft.capture.tape.entries import Outcome, Result
-from torchweft.capture.tape.operands import Obstacle, Slots
+from torchweft.capture.tape.operands import Obstacle, Slots, is_shared
 from torchweft.core import private
 from torchweft.core.devices import has_target
 from torchweft.core.graph import is_plain
@@ -155,6 +155,8 @@ class Observation(private.TorchDispatchMode):
                 slot = slots.by_id[id(tensor)]
                 if tensor.is_leaf and type(slots.tensors[slot]) is not weakref.ref:
                     raise Obstacle("it makes a tensor that is already in use need a gradient")
+                if type(slots.tensors[slot]) is not weakref.ref and is_shared(tensor):
+                    raise Obstacle("it gives a history to a tensor that has views. Use `cat`")
                 leaves += [slot] if tensor.is_leaf else []
                 changed.add(slot)
                 base = tensor if tensor._base is None else tensor._base

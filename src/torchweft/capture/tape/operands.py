@@ -110,9 +110,13 @@ def is_viewed(tensor: Tensor) -> bool:
     """Whether an array may be looking at it. A weight that is mapped from a file is only exposed."""
     if not is_plain(tensor):
         return False
-    storage = tensor.untyped_storage()
-    is_shared = private.storage_use_count(storage._cdata) > 2
-    return is_shared and storage.nbytes() == tensor.nbytes and is_exposed(tensor)
+    is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes
+    return is_whole and is_shared(tensor) and is_exposed(tensor)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor has its storage. The storage's Python object counts as a user."""
+    return private.storage_use_count(tensor.untyped_storage()._cdata) > 2
 
 
 _storage_of = Tensor.untyped_storage
@@ -211,7 +215,7 @@ class Slots:
         if isinstance(tensor, Pending):
             return self.template([computed(tensor)])[0]
         try:
-            if isinstance(tensor, Parameter):
+            if issubclass(type(tensor), Parameter):
                 kind = _kind(tensor, (tensor.shape, tensor.stride()))
             else:
                 if is_exposed(tensor) and not tensor.requires_grad:

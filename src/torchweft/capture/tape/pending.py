@@ -25,7 +25,16 @@ _NO_MEMORY = (
 _ANSWERED = METADATA | {Tensor.requires_grad.__get__}  # type: ignore[attr-defined]
 
 
-class Pending(Tensor):
+class _EqualToTensor(type(Tensor)):  # type: ignore[misc]
+    """PyTorch's clipping asks `type(x) in [Tensor, ...]`, and must choose as at the first sight."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is Tensor
+
+    __hash__ = type.__hash__
+
+
+class Pending(Tensor, metaclass=_EqualToTensor):
     """Its own handlers serve what the tape's mode cannot see: other threads, and calls from C++."""
 
     _weft_compute: ClassVar[Callable[[], None]]
@@ -51,6 +60,10 @@ class Pending(Tensor):
 def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Pending, computed, (args, kwargs or {}))
     return func(*args, **kwargs)
+
+
+def subclass(compute: Callable[[], None]) -> type[Pending]:
+    return _EqualToTensor("Pending", (Pending,), {"_weft_compute": compute})
 
 
 def shells(kind: type[Pending], results: Sequence[Any], layouts: Sequence[Any]) -> list[Tensor]:

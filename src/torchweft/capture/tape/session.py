@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchweft.capture.origins import remark_here, warn_user
 from torchweft.capture.recorder import tensors_in
-from torchweft.capture.tape import functions, modes
+from torchweft.capture.tape import functions, modes, pending
 from torchweft.capture.tape.entries import Entry, Key, Outcome
 from torchweft.capture.tape.ledger import Ledger
 from torchweft.capture.tape.modes import HOOKS, INFERENCE, current_modes
@@ -46,6 +46,8 @@ Handler = Callable[["Session", Any, Args, Kwargs], Any]
 MOST_ENTRIES = 20_000
 _NO_KWARGS: Kwargs = MappingProxyType({})
 _NO_PRECEDENT = Precedent()
+_ALWAYS_WANTED = (Pending, Parameter)
+_SEQUENCES = (tuple, list)
 _OVERTAKES = "a call uses memory that a deferred call reads or writes. Give one of them a clone"
 
 
@@ -84,9 +86,7 @@ class Session(TorchFunctionMode):
         self.makers: dict[int, tuple[Callable[[], Any], Entry]] = {}
         """By `id`: a differentiable result of an earlier tape, and the entry that made it."""
         self._handlers, self._process = handlers, os.getpid()
-        self._pending_type = type(
-            "Pending", (Pending,), {"_weft_compute": self._compute_for_others}
-        )
+        self._pending_type = pending.subclass(self._compute_for_others)
         self._open_cut: Remark | None = None
         self._remarks: dict[tuple[Entry, str], Remark] = {}
         self._successors: dict[Entry | None, Precedent] = {}
@@ -145,10 +145,11 @@ class Session(TorchFunctionMode):
 
     def wants(self, values: Iterable[Any]) -> bool:
         for value in values:
-            if isinstance(value, Tensor):
-                if isinstance(value, Pending | Parameter) or self._is_root(value):
+            kind = type(value)
+            if issubclass(kind, Tensor):
+                if issubclass(kind, _ALWAYS_WANTED) or self._is_root(value):
                     return True
-            elif isinstance(value, tuple | list) and self.wants(value):
+            elif issubclass(kind, _SEQUENCES) and self.wants(value):
                 return True
         return False
 
@@ -163,13 +164,18 @@ class Session(TorchFunctionMode):
 
     def _may_begin(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
         """Loading, saving and converting weights is no part of a step."""
-        if os.getpid() != self._process or torch.is_anomaly_enabled() or private.is_jit_tracing():
-            return False
         if self.defers_everything or self.is_updating or (args and id(args[0]) in self.roots):
-            return True
-        if torch.is_grad_enabled():
-            return func not in functions.DETACHES
-        return not (func in functions.MOVES_STATE or functions.written_by(func, args, kwargs))
+            may_begin = True
+        elif torch.is_grad_enabled():
+            may_begin = func not in functions.DETACHES
+        else:
+            moves = func in functions.MOVES_STATE or functions.written_by(func, args, kwargs)
+            may_begin = not moves and self.wants_inference()
+        return may_begin and os.getpid() == self._process and not private.is_jit_tracing()
+
+    def wants_inference(self) -> bool:
+        """Whether to defer the use of a weight without gradients that is about to be made."""
+        return True
 
     def _overtaken(self, func: Any, args: Args, kwargs: Kwargs) -> list[Tensor]:
         """The operands that keep the call from running before the tape."""
@@ -319,8 +325,8 @@ class Session(TorchFunctionMode):
         ):
             self.cut(cause)
 
-    def cut(self, cause: str | Remark | None, may_compile: bool = True) -> None:
-        """Runs the tape. With no cause this is where it should end, and nothing is listed."""
+    def cut(self, cause: str | Remark | None, may_compile: bool = True, ends: bool = False) -> None:
+        """Runs the tape. With no cause nothing is listed. `ends` says that the step does too."""
         tape = self.tape
         if not tape.entries:
             return
@@ -329,8 +335,8 @@ class Session(TorchFunctionMode):
                 self._remarks[known] = remark_here(cause)
             cause = self._remarks[known]
         self._open_cut = self._open_cut or cause
-        is_whole = not (self._tapes_in_step or cause) and self.is_one_call
-        is_last = not (cause or self.fullgraph or self.defers_everything) and self.is_one_call
+        is_whole = ends and self.is_one_call and not self._tapes_in_step
+        is_last = ends and self.is_one_call and not (self.fullgraph or self.defers_everything)
         self._tapes_in_step += 1
         self.tape = self._idle_tape
         try:
@@ -401,7 +407,7 @@ class Session(TorchFunctionMode):
                     and self._sequence_number != private.next_autograd_sequence_number()
                 ):
                     self.cut_behind(modes.OUTSIDE_THE_MODE)
-                self.cut(None, may_compile)
+                self.cut(None, may_compile, ends=True)
             finally:
                 self.tape.slots.begin_call(0)
                 self.graph_is_open = self.has_bridges = False

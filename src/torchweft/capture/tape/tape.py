@@ -309,7 +309,8 @@ class Tape:
         held = [
             (owner, gradient)
             for owner in (*owners, *self.holders)
-            if (gradient := owner.grad) is not None and kind in (type(owner), type(gradient))
+            if (gradient := owner.grad) is not None
+            and (type(owner) is kind or type(gradient) is kind)
         ]
         for owner, _ in held:
             owner.grad = None
@@ -327,7 +328,7 @@ class Tape:
                 pending.pass_gradients_on(value, tensor)
                 self.has_bridges = True
         kind = self._pending_type
-        _give_back(pair for pair in gradients if kind not in map(type, pair))
+        _give_back((x, y) for x, y in gradients if type(x) is not kind and type(y) is not kind)
 
 
 def _give_back(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:

@@ -36,6 +36,15 @@ class _LoopSession(Session):
     def __init__(self, options: Options, tape_options: TapeOptions) -> None:
         super().__init__(options, tape_options, HANDLERS)
         self._accumulates = False
+        self._has_inferred = False
+        self._infers_after: dict[int, bool] = {}
+        """By optimizer, whether the step that last came after its own made such a use."""
+        self._optimizer = 0
+
+    def wants_inference(self) -> bool:
+        """A teacher is part of every step. An evaluation is too short to repay its compilation."""
+        self._has_inferred = True
+        return self._infers_after.get(self._optimizer, False)
 
     def after_backward(self, accumulates: bool) -> None:
         """Cut here, every batch of an accumulation is the same program."""
@@ -44,6 +53,8 @@ class _LoopSession(Session):
             self.cut(None)
 
     def after_update(self, optimizer: Optimizer) -> None:
+        self._infers_after[self._optimizer] = self._has_inferred
+        self._optimizer, self._has_inferred = id(optimizer), False
         try:
             self.finish()
             self.judge_step(id(optimizer))
