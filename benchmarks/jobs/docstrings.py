@@ -17,14 +17,15 @@ TOPICS = {
 
 
 def load(held_out):
-    """Rows of a function's name, its docstring and its topic: those to train on, and the rest."""
+    """Each function's name, first sentence and topic: the rows to train on, and the rest."""
     library, rows = Path(sysconfig.get_path("stdlib")), {}
     for label, names in enumerate(TOPICS.values()):
         for name in names.split():
             for path in sorted((library / name).glob("*.py")) or [library / name]:
                 for node in ast.walk(ast.parse(path.read_bytes())):
                     if isinstance(node, ast.FunctionDef) and not node.name.startswith("__"):
-                        text = " ".join((ast.get_docstring(node) or "").split(">>>")[0].split())
+                        paragraph = (ast.get_docstring(node) or "").split("\n\n")[0]
+                        text = " ".join(paragraph.split()).split(". ")[0]
                         if len(text) > 20:
                             rows[text] = {"name": node.name, "text": text, "label": label}
     rows = list(rows.values())

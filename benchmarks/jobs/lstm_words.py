@@ -39,7 +39,7 @@ def zero_state():
     return torch.zeros(2, STREAMS, WIDTH), torch.zeros(2, STREAMS, WIDTH)
 
 
-args = harness.start(steps=300)
+args = harness.start(steps=320)
 torch.manual_seed(args.seed)
 paragraphs = dict.fromkeys(part for name in sorted(topics) for part in topics[name].split("\n\n"))
 words = re.findall(r"[a-z]+|[.,:;()]", " ".join(paragraphs).lower())

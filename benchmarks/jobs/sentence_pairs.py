@@ -23,7 +23,6 @@ def pairs(rows):
 args = harness.start(steps=50)
 set_seed(args.seed)
 model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-model.max_seq_length = 64
 train, test = map(pairs, docstrings.load(128))
 with tempfile.TemporaryDirectory() as folder:
     trainer = SentenceTransformerTrainer(

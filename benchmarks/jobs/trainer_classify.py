@@ -16,7 +16,7 @@ from transformers import (
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
-args = harness.start(steps=80)
+args = harness.start(steps=60)
 set_seed(args.seed)
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForSequenceClassification.from_pretrained(MODEL, num_labels=len(docstrings.TOPICS))
@@ -37,7 +37,7 @@ with tempfile.TemporaryDirectory() as folder:
         args=TrainingArguments(
             output_dir=folder,
             max_steps=args.steps,
-            per_device_train_batch_size=8,
+            per_device_train_batch_size=16,
             learning_rate=1e-4,
             weight_decay=0.01,
             logging_steps=10,

@@ -13,8 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def example(row):
-    summary = " ".join(row["text"].split()[:24])
-    return {"prompt": f"Name this function: {summary}\nName:", "completion": f" {row['name']}"}
+    return {"prompt": f"Name this function: {row['text']}\nName:", "completion": f" {row['name']}"}
 
 
 args = harness.start(steps=40)
