@@ -285,7 +285,8 @@ class Tape:
             self._mark(self.last.rewired, requires_grad=False)
             for slot in self.program.inputs:  # type: ignore[union-attr]
                 tensors[slot] = None
-            self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors)
+            self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors.copy())
+        tensors.clear()  # What a compilation has left for the collector may hold this list.
 
     def _run_in_pytorch(self, live: Sequence[int], kept: Iterable[int]) -> list[Any]:
         values = [None if type(x) is self._pending_type else x for x in self.slots.tensors]
