@@ -292,10 +292,11 @@ class Tape:
         values = [None if type(x) is self._pending_type else x for x in self.slots.tensors]
         self.checkpoints.release_ended()
         reopened = functools.partial(self.checkpoints.reopened, self.entries)
-        with clean_slate(self.last.modes[INFERENCE]), PostponedInterrupts():
+        with PostponedInterrupts():
             gradients = self._take_gradients()
             try:
-                play(self.entries, self._numbers, values, {*kept}, reopened)
+                with clean_slate(self.last.modes[INFERENCE]):
+                    play(self.entries, self._numbers, values, {*kept}, reopened)
             except BaseException as error:
                 for slot in (slot for slot in live if values[slot] is None):
                     self.slots.tensors[slot]._weft_error = repr(error)
