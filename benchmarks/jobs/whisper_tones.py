@@ -36,7 +36,7 @@ def collate(seeds):
     return {"input_features": features.input_features, "labels": labels[:, 1:]}
 
 
-args = harness.start(steps=24)
+args = harness.start(steps=20)
 set_seed(args.seed)
 accelerator = Accelerator(cpu=True)
 processor = WhisperProcessor.from_pretrained(MODEL, language="english", task="transcribe")
