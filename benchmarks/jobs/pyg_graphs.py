@@ -39,7 +39,7 @@ class GCN(torch.nn.Module):
         return self.head(global_mean_pool(x, data.batch))
 
 
-args = harness.start(steps=384)
+args = harness.start(steps=512)
 seed_everything(0)
 graphs = [graph(n % CLASSES) for n in range(2304)]
 seed_everything(args.seed)
