@@ -91,6 +91,61 @@ def test_a_right_step_passes_and_is_left_as_it_was(calls, options):
     assert weft.explain(step).compilations == compilations
 
 
+def test_a_check_is_no_sight_and_no_step_of_the_session():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = weft.compile_step(make_step(model, optimizer), model, optimizer)
+    for compilations in (0, 1, 1):
+        before = str(weft.explain(step)), weft.explain().compilations
+        assert_passes(weft.check(step, x))
+        assert_passes(weft.check(step, x[:2]))
+        assert (str(weft.explain(step)), weft.explain().compilations) == before
+        step(x)
+        assert weft.explain(step).compilations == compilations
+
+
+def cut_step(model, optimizer):
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        if loss.item() > 0:
+            loss.backward()
+            optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+@pytest.mark.parametrize("calls", [0, 3])
+def test_a_step_that_is_cut_passes_and_is_left_as_it_was(calls):
+    model, x = Net(), torch.randn(4, 5, 8)
+    optimizer = torch.optim.AdamW(model.parameters())
+    step = weft.compile_step(cut_step(model, optimizer), model, optimizer)
+    for _ in range(calls):
+        step(x)
+    before, cuts = state_of(model, optimizer, x), weft.explain(step).cuts
+    assert_passes(weft.check(step, x))
+    assert_close(state_of(model, optimizer, x), before, rtol=0, atol=0)
+    assert weft.explain(step).cuts == cuts and bool(cuts) == bool(calls)
+
+
+def test_numbers_that_pytorch_draws_in_the_middle_of_a_program_are_no_alarm():
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+    def apart(x):
+        x = F.dropout(layer(x))
+        x = x + torch.rand(3, 4)
+        return F.dropout(x)
+
+    def together(x):
+        return F.dropout(F.dropout(layer(x)) + torch.rand(3, 4))
+
+    assert_passes(weft.check(weft.compile_step(make_step(apart, optimizer), optimizer), x))
+    verdict = weft.check(weft.compile_step(make_step(together, optimizer), optimizer), x)
+    assert verdict and "only kernels count" in str(verdict), verdict
+
+
 def test_random_numbers_are_matched_across_graph_breaks_and_checkpoints():
     outside = torch.compiler.disable(lambda x: F.dropout(x, 0.5) * random.random())
 
@@ -224,16 +279,18 @@ def layered():
         (aten.sqrt.default, "update", "optimizer.step()"),
     ],
 )
-def test_a_wrong_kernel_is_found_in_each_phase_of_a_step(op, phase, text, monkeypatch):
+@pytest.mark.parametrize("make", [make_step, cut_step])
+def test_a_wrong_kernel_is_found_in_each_phase_of_a_step(make, op, phase, text, monkeypatch):
     miscompile(monkeypatch, op, lambda x, *at: x * 1.01)
     layers, model = layered()
     optimizer = torch.optim.Adam(layers.parameters())
-    step, x = weft.compile_step(make_step(model, optimizer), layers, optimizer), torch.randn(4, 4)
+    step, x = weft.compile_step(make(model, optimizer), layers, optimizer), torch.randn(4, 4)
     step(x), step(x)
     verdict = weft.check(step, x)
     assert (verdict.problem, verdict.phase) == ("diverges", phase), verdict
-    assert verdict.line == line_of(make_step if phase == "update" else model, text)
-    assert verdict.kernel == next(k for k in weft.explain(step).kernels if str(op) in k.operators)
+    assert verdict.line == line_of(make if phase == "update" else model, text)
+    wrong = [k for k in weft.explain(step).kernels if str(op) in k.operators]
+    assert verdict.kernel in (wrong if make is cut_step else wrong[:1])  # It may be saved apart.
 
 
 def test_one_wrong_element_in_a_backward_is_found(monkeypatch):

@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 import torch
 
-from torchweft.capture.snapshot import trees
 from torchweft.capture.snapshot.snapshot import Snapshot
 from torchweft.capture.tape.step import CompiledStep
 from torchweft.core.errors import CaptureError, Untraceable
@@ -17,59 +16,68 @@ from torchweft.report.check.draws import Replay
 from torchweft.report.check.kernels import Inspection, has_nan
 from torchweft.report.check.lowerings import LoweringAudit
 from torchweft.report.check.modes import Float64
+from torchweft.report.check.ranks import without_communication
+from torchweft.report.check.sessions import Tally, borrowed
 from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding, Phase, Verdict
 
 _MOST_EAGER_STEPS = 2
+_MOST_SIGHTS = 4
+"""Two compile a path. One that turns out to need a cut takes two more."""
 _PHASES = get_args(Phase)
 
 
 def check(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
     try:
         if isinstance(compiled, CompiledStep):
-            with as_if_all_ranks_were_this_one():
-                return _check_step(compiled, args, kwargs)
+            # The hooks of `precision` come first, or a snapshot would put them back.
+            with compiled._lock, without_communication(), compiled._autocasting():
+                with borrowed(compiled._session) as tally:
+                    return _check_step(compiled, Call(args, kwargs, differentiates=False), tally)
         model = getattr(compiled, "_orig_mod", compiled)
         call = Call(args, kwargs, differentiates=True)
-        return _Check(compiled, compiled, call, [(model, type(model).__name__)]).verdict()
+        attempt = _Check(compiled, call, [(model, type(model).__name__)])
+        attempt.run(compiled)  # It also compiles whatever is missing.
+        return attempt.verdict(compiled, Inspection())
     except Untraceable as cause:
         raise CaptureError(f"check cannot repeat this call and undo it: {cause}.") from cause
 
 
-def _check_step(step: CompiledStep, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdict:
-    """A step that is not yet compiled for this call stays so: a double takes its place."""
-    function, owners, options = step._step, step._owners, step._options
+def _check_step(step: CompiledStep, call: Call, tally: Tally) -> Verdict:
+    function = step._step
+    roots = [*((owner, type(owner).__name__) for owner in step._owners), (function, "step")]
 
-    def eager(*args: Any, **kwargs: Any) -> Any:
-        with adapted(owners, options):
-            return function(*args, **kwargs)
+    def compiled(*args: Any, **kwargs: Any) -> Any:
+        return step._call(args, kwargs)
 
-    if not step._find(*trees.flatten_call(args, kwargs)):
-        step = CompiledStep(function, owners, options)
-        step._is_warm = True
-    call = Call(args, kwargs, differentiates=False)
-    roots = [*((owner, type(owner).__name__) for owner in owners), (function, "step")]
-    if (attempt := _Check(step, eager, call, roots)).inspection.programs:
-        return attempt.verdict()
+    def warmed_up() -> _Check:
+        attempt = _Check(function, call, roots)
+        for _ in range(_MOST_SIGHTS):
+            attempt.run(compiled)
+            if not tally.is_uncompiled:
+                break
+        return attempt
+
+    attempt, notes = warmed_up(), []
     start = attempt.snapshot
     try:
         for _ in range(_MOST_EAGER_STEPS):  # These make an optimizer's state, for one.
-            with torch.compiler.set_stance("force_eager"), start.watching():
-                call.advance(eager, start)
-            if (attempt := _Check(step, eager, call, roots)).inspection.programs:
+            if not tally.has_recorded:
                 break
-        return attempt.verdict("this is a later step on the same arguments: the next is eager's")
+            with torch.compiler.set_stance("force_eager"), start.watching():
+                call.advance(function, start)
+            attempt = warmed_up()
+            notes = ["this is a later step on the same arguments: the next is eager's"]
+        return attempt.verdict(
+            compiled, Inspection(tally.drawing_lines, tally.updating_lines), *notes
+        )
     finally:
         start.rewind()
 
 
 class _Check:
     def __init__(
-        self,
-        compiled: Callable[..., Any],
-        eager: Callable[..., Any],
-        call: Call,
-        roots: Sequence[tuple[Any, str]],
+        self, eager: Callable[..., Any], call: Call, roots: Sequence[tuple[Any, str]]
     ) -> None:
         self._eager, self._call = eager, call
         self.snapshot = snapshot = Snapshot([*roots, *call.roots])
@@ -78,8 +86,9 @@ class _Check:
             self._run_eager(snapshot.watching())
         except BackwardFails:
             call.differentiates = False
-        self._found = call(compiled, snapshot)  # It also compiles whatever is missing.
-        call(compiled, snapshot, self.inspection.watching())
+
+    def run(self, compiled: Callable[..., Any]) -> None:
+        self._found = self._call(compiled, self.snapshot)
 
     def _run_eager(self, mode: Any, replay: Replay | None = None) -> Results:
         replay = replay or Replay(self.inspection.draws)
@@ -87,7 +96,10 @@ class _Check:
         winding = replay.winding_with_the_generator()
         return self._call(self._eager, self.snapshot, stance, winding, mode, replay)
 
-    def verdict(self, *notes: str) -> Verdict:
+    def verdict(self, compiled: Callable[..., Any], inspection: Inspection, *notes: str) -> Verdict:
+        """Of the latest `run`, which is made once more under inspection."""
+        self.inspection = inspection
+        self._call(compiled, self.snapshot, inspection.watching())
         finding = self.inspection.divergence
         if not finding and (wrong := self._wrong_results()) is None:
             notes += ("eager could not be given Weft's random numbers, so only kernels count",)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -15,6 +16,7 @@ from torch.fx import Graph
 
 from torchweft.capture import schemas
 from torchweft.capture.compiled import draw_seed
+from torchweft.capture.origins import user_line
 from torchweft.core import graph as aten_graph
 from torchweft.core import private
 from torchweft.core.symbolic import SEED, Values, evaluator
@@ -34,7 +36,11 @@ class _Stream:
 class Draws:
     """The streams of each seed, in the order in which programs drew the seeds."""
 
-    def __init__(self) -> None:
+    def __init__(self, lines: Collection[str] | None = None) -> None:
+        self.lines = lines
+        """Where a step's programs draw. PyTorch may draw elsewhere, in the middle of one."""
+        self.end: Tensor | None = None
+        """The generator's state after the call."""
         self.seeds: dict[int, dict[int, _Stream]] = {}
         self.is_in_eagers_order = True
 
@@ -66,11 +72,11 @@ class Replay(private.TorchDispatchMode):
         super().__init__()
         self._seeds = [(0, {-1: _Stream(0, False)}), *draws.seeds.items()]
         self._program = self._stream = 0
-        self._sizes_match = draws.is_in_eagers_order
+        self._draws, self._is_in_step = draws, draws.is_in_eagers_order
 
     @property
     def has_matched(self) -> bool:
-        return self._sizes_match and self._program == len(self._seeds) - 1 and self._is_spent
+        return self._is_in_step and self._program == len(self._seeds) - 1 and self._is_spent
 
     @property
     def _is_spent(self) -> bool:
@@ -93,10 +99,14 @@ class Replay(private.TorchDispatchMode):
 
         with mock.patch.multiple(torch, get_rng_state=get_rng_state, set_rng_state=set_rng_state):
             yield
+        if self._draws.lines is not None and self._draws.end is not None:
+            self._is_in_step &= torch.equal(get(), self._draws.end)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+        if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()) and (
+            self._draws.lines is None or user_line(sys._getframe()) in self._draws.lines
+        ):
             self._begin_next_program()
             result = NotImplemented if self._is_spent else self._as_weft(op, args, kwargs)
             if result is not NotImplemented:
@@ -117,7 +127,7 @@ class Replay(private.TorchDispatchMode):
         if op is aten.rand.default:
             if (kwargs.get("dtype") or torch.get_default_dtype()) is not torch.float32:
                 return NotImplemented
-            self._sizes_match &= stream is None or stream.size == math.prod(args[0])
+            self._is_in_step &= stream is None or stream.size == math.prod(args[0])
             self._stream += 1
             return uniform(seed, self._stream - 1, args[0], kwargs.get("device") or "cpu")
         is_in_place = op._schema.is_mutable

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,8 +38,11 @@ def has_nan(value: Any) -> bool:
 class Inspection:
     """What the programs that ran during one call showed."""
 
-    def __init__(self) -> None:
-        self.draws = Draws()
+    def __init__(
+        self, drawing_lines: Collection[str] | None = None, updating_lines: Collection[str] = ()
+    ) -> None:
+        """A step knows the lines where its programs draw, and those where it updates."""
+        self.draws, self._updating_lines = Draws(drawing_lines), updating_lines
         self.divergence: Finding | None = None
         self.nan: Finding | None = None
         """The first that left a program, whether or not it reached the call's results."""
@@ -60,6 +63,7 @@ class Inspection:
                         watched.append(executable)
                         executable.inspector = functools.partial(self._run, record, is_backward)
             yield
+            self.draws.end = torch.default_generator.get_state()
         finally:
             for executable in watched:
                 executable.inspector = None
@@ -77,7 +81,8 @@ class Inspection:
         assert graph is not None
         with torch.no_grad(), private.disable_autocast():
             probed = Probed(executable, graph, inputs, values, slab)
-            phase_of = (lambda node: "backward") if is_backward else _phases(graph)
+            phases = _phases(graph, self._updating_lines)
+            phase_of = (lambda node: "backward") if is_backward else phases
             audit = _Audit(graph, probed, self._list(executable, record, phase_of), phase_of)
             self.divergence = self.divergence or audit.divergence()
             self.nan = self.nan or audit.nan()
@@ -101,7 +106,7 @@ class Inspection:
         return kernels
 
 
-def _phases(graph: Graph) -> Callable[[Node], Phase]:
+def _phases(graph: Graph, updating_lines: Collection[str]) -> Callable[[Node], Phase]:
     """An update follows a backward, on a line that has no derivative of its own."""
     derivatives = [node for node in graph.nodes if "in_autograd" in node.meta]
     lines = {node.meta.get("line") for node in derivatives}
@@ -111,7 +116,9 @@ def _phases(graph: Graph) -> Callable[[Node], Phase]:
             node = node.all_input_nodes[-1]
         if "in_autograd" in node.meta:
             return "backward"
-        is_update = derivatives and node > derivatives[0] and node.meta.get("line") not in lines
+        if not derivatives:  # The step is cut, and another program has the backward.
+            return "update" if node.meta.get("line") in updating_lines else "forward"
+        is_update = node > derivatives[0] and node.meta.get("line") not in lines
         return "update" if is_update else "forward"
 
     return phase_of
