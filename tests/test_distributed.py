@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import datetime
+import functools
 import multiprocessing
 import os
 import re
@@ -17,9 +18,11 @@ import torch
 import torch.distributed as dist
 from idle_work import skip_idle_work
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -82,8 +85,11 @@ def share(batch):
     return batch.chunk(2)[dist.get_rank()].clone()
 
 
-def stepper(model):
-    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+def stepper(model, is_sharded=False):
+    kind = torch.optim.SGD
+    if is_sharded:
+        kind = functools.partial(ZeroRedundancyOptimizer, optimizer_class=kind)
+    optimizer = kind(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
 
     def step(x, *args):
         loss = model(x, *args).square().mean()
@@ -102,10 +108,17 @@ def alone(net):
     return net.state_dict()
 
 
-def compiled_whole(step, most=1):
-    report = weft.explain(step)
-    assert 1 <= report.compilations <= most, report.causes
-    assert not [name for name in report.fallbacks if "whole step" in name]
+@contextlib.contextmanager
+def through(door, step, *state):
+    """Gives the step to call. If it has a door, Weft must have compiled some of it by the end."""
+    with weft.training() if door == "training" else contextlib.nullcontext() as run:
+        if door == "step":
+            run = step = weft.compile_step(step, *state)
+        yield step
+    assert not door or weft.explain(run).kernels, weft.explain(run)
+
+
+every_door = pytest.mark.parametrize("door", ["step", "training"])
 
 
 class Wide(nn.Module):
@@ -152,16 +165,15 @@ def test_the_backend_matches_one_process(ranks, wrapper):
     assert_close(ranks(backend_under, wrapper), [alone(Wide())] * 2)
 
 
-def step_under_ddp(net_options, ddp_options):
+def step_under_ddp(door, net_options, ddp_options):
     net = Net(**net_options)
-    step = weft.compile_step(*stepper(DDP(net, **ddp_options)))
-    for batch in batches():
-        step(share(batch))
-    compiled_whole(step)
-    graph = str(weft.last_traces(step)[0])
-    return net.state_dict(), graph
+    with through(door, *stepper(DDP(net, **ddp_options))) as step:
+        for batch in batches():
+            step(share(batch))
+    return net.state_dict()
 
 
+@every_door
 @pytest.mark.parametrize(
     ("net_options", "ddp_options"),
     [
@@ -171,22 +183,35 @@ def step_under_ddp(net_options, ddp_options):
     ],
     ids=["one bucket", "unused parameters", "static graph"],
 )
-def test_a_step_matches_one_process(ranks, net_options, ddp_options):
-    for state, _ in ranks(step_under_ddp, net_options, ddp_options):
+def test_a_step_matches_one_process(ranks, door, net_options, ddp_options):
+    for state in ranks(step_under_ddp, door, net_options, ddp_options):
         assert_close(state, alone(Net(**net_options)))
 
 
-def test_all_reduces_start_during_the_backward_and_end_before_the_update(ranks):
-    for state, graph in ranks(step_under_ddp, {}, TINY_BUCKETS):
+def order_of_all_reduces():
+    """For each all-reduce of the last step, whether the first layer had its gradient by then."""
+    net, order = Net(), []
+    model = DDP(net, **TINY_BUCKETS)
+
+    def note(state, bucket):
+        order.append(net.first.weight.grad is not None)
+        return default_hooks.allreduce_hook(state, bucket)
+
+    model.register_comm_hook(None, note)
+    step = weft.compile_step(*stepper(model))
+    for batch in batches():
+        order.clear()
+        step(share(batch))
+    report = weft.explain(step)
+    return net.state_dict(), order, report.cuts, report.compilations, report.fallbacks
+
+
+def test_all_reduces_start_during_the_backward(ranks):
+    for state, order, cuts, compilations, fallbacks in ranks(order_of_all_reduces):
         assert_close(state, alone(Net()))
-        assert graph.count(", start_all_reduce,") == graph.count(", wait_for_all_reduce") == 2
-        order = [
-            graph.index(", start_all_reduce,"),
-            graph.index("tanh_backward"),
-            graph.rindex(", start_all_reduce,"),
-            graph.index(", wait_for_all_reduce"),
-        ]
-        assert order == sorted(order)
+        assert (order[0], order[-1]) == (False, True)
+        assert any("a bucket of DistributedDataParallel is full" in cut for cut in cuts)
+        assert compilations == 3 and not fallbacks  # Two parts of the model, and the update.
 
 
 class Twins(nn.Module):
@@ -212,22 +237,34 @@ def test_equal_buckets_are_each_reduced_once(ranks):
     assert_close(ranks(train_twins), [alone(Twins())] * 2)
 
 
-def checked_by_one_rank():
-    net = Net(norm=nn.BatchNorm1d)
-    step = weft.compile_step(*stepper(DDP(net, **TINY_BUCKETS)))
+def checked_by_one_rank(net_options, ddp_options):
+    """A message that the other rank does not expect would spoil the training, or hang it."""
+    net, eager = (Net(norm=nn.BatchNorm1d, **net_options) for _ in range(2))
+    step = weft.compile_step(*stepper(DDP(net, **ddp_options)))
+    group = dist.group.WORLD
     for n, batch in enumerate(batches()):
-        if (n, dist.get_rank()) in ((0, 0), (3, 1)):
-            verdict = weft.check(step, share(batch))
+        if (n, dist.get_rank()) in ((0, 0), (1, 0), (3, 1)):
+            sent = group._get_sequence_number_for_group()
+            verdict = weft.check(step, share(batch), "spare" in net_options)
             assert verdict and "as close to float64" in str(verdict), verdict
+            assert group._get_sequence_number_for_group() == sent
         step(share(batch))
-    compiled_whole(step)
-    eager = Net(norm=nn.BatchNorm1d)
-    assert_close(net.state_dict(), alone_on_shares(DDP(eager), eager))
+    assert weft.explain(step).kernels
+    assert_close(net.state_dict(), alone_on_shares(DDP(eager, **ddp_options), eager))
 
 
 @pytest.mark.long
-def test_one_rank_can_check_a_step_alone(ranks):
-    ranks(checked_by_one_rank)
+@pytest.mark.parametrize(
+    ("net_options", "ddp_options"),
+    [
+        ({}, TINY_BUCKETS),
+        ({}, {"static_graph": True}),
+        ({"spare": True}, {"find_unused_parameters": True}),
+    ],
+    ids=["tiny buckets", "static graph", "unused parameters"],
+)
+def test_one_rank_can_check_a_step_alone(ranks, net_options, ddp_options):
+    ranks(checked_by_one_rank, net_options, ddp_options)
 
 
 def out_of_step():
@@ -244,7 +281,7 @@ def out_of_step():
         if n in (0, 6):
             model(x)  # DDP now waits for a backward that never comes.
         (eager if n in (4, 5, 8) else step)(x)
-    compiled_whole(step, most=2)
+    assert weft.explain(step).kernels
     return net.state_dict()
 
 
@@ -256,12 +293,14 @@ def test_ranks_need_not_compile_at_the_same_time(ranks):
     assert_close(ranks(out_of_step), [net.state_dict()] * 2)
 
 
-def accumulating_with_buffers(compiles, hook):
+def as_in_eager(ranks, scenario, door, *args, **tolerances):
+    assert_close(ranks(scenario, door, *args), ranks(scenario, None, *args), **tolerances)
+
+
+def accumulating_with_buffers(door):
     """Batch norm differs between ranks, so this one is compared with eager DDP."""
     net = Net(norm=nn.BatchNorm1d)
     model = DDP(net)
-    if hook:
-        model.register_comm_hook(None, hook)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step(x, updates):
@@ -274,21 +313,20 @@ def accumulating_with_buffers(compiles, hook):
             optimizer.zero_grad()
         return loss.detach()
 
-    run = weft.compile_step(step, model, optimizer) if compiles else step
     story = []
-    for n, batch in enumerate(batches(7)):
-        story.append((run(share(batch), n % 2 == 1), copy.deepcopy(net.state_dict())))
-    if compiles:
-        compiled_whole(run, most=2)
+    with through(door, step, model, optimizer) as run:
+        for n, batch in enumerate(batches(9)):
+            story.append((run(share(batch), n % 2 == 1), copy.deepcopy(net.state_dict())))
     return story, [parameter.grad for parameter in net.parameters()]
 
 
 @pytest.mark.long
-def test_no_sync_and_buffers_behave_as_in_eager_ddp(ranks):
-    assert_close(*(ranks(accumulating_with_buffers, compiles, None) for compiles in (True, False)))
+@every_door
+def test_no_sync_and_buffers_behave_as_in_eager_ddp(ranks, door):
+    as_in_eager(ranks, accumulating_with_buffers, door)
 
 
-def gradients_through(hook, compiles):
+def gradients_through(door, hook):
     """Whole multiples of a number that no half-precision type holds."""
     model = DDP(nn.Linear(4, 1, bias=False))
     model.register_comm_hook(None, hook)
@@ -297,22 +335,19 @@ def gradients_through(hook, compiles):
         model.zero_grad()
         model(x).sum().backward()
 
-    run = weft.compile_step(step, model) if compiles else step
-    for _ in range(2):
-        run(torch.arange(4.0) * 1.2345 * (1 + dist.get_rank()))
+    with through(door, step, model) as run:
+        for _ in range(3):
+            run(torch.arange(4.0) * 1.2345 * (1 + dist.get_rank()))
     return model.module.weight.grad
 
 
 @pytest.mark.parametrize("name", ["allreduce_hook", "fp16_compress_hook"])
 def test_the_stock_communication_hooks_are_honoured(ranks, name):
-    hook = getattr(default_hooks, name)
-    found, expected = (ranks(gradients_through, hook, compiles) for compiles in (True, False))
-    assert_close(found, expected, rtol=0, atol=0)
+    as_in_eager(ranks, gradients_through, "step", getattr(default_hooks, name), rtol=0, atol=0)
 
 
-def with_own_collectives(compiles):
+def with_own_collectives(door):
     """Only rank 0 compiles, so a trace that communicated would put the two out of step."""
-    compiles = compiles and dist.get_rank() == 0
     eager, model, optimizer = stepper(Net())
 
     def step(x):
@@ -326,15 +361,13 @@ def with_own_collectives(compiles):
         dist.all_reduce(loss)
         return loss / dist.get_world_size(), losses, worst, first
 
-    run = weft.compile_step(step, model, optimizer) if compiles else step
-    results = [run(share(batch)) for batch in batches(3)]
-    if compiles:
-        compiled_whole(run)
-    return results
+    with through(None if dist.get_rank() else door, step, model, optimizer) as run:
+        return [run(share(batch)) for batch in batches()]
 
 
-def test_a_step_may_call_collectives_itself(ranks):
-    assert_close(ranks(with_own_collectives, True), ranks(with_own_collectives, False))
+@every_door
+def test_a_step_may_call_collectives_itself(ranks, door):
+    as_in_eager(ranks, with_own_collectives, door)
 
 
 def reduced_in_a_graph():
@@ -355,50 +388,67 @@ def test_the_backend_keeps_a_collective_in_its_graph(ranks):
 
 
 def my_hook(state, bucket):
+    bucket.buffer().clamp_(-0.05, 0.05)
     return default_hooks.allreduce_hook(state, bucket)
 
 
-def refused(case):
-    net = Net(spare=case in ("unused", "disputed"), shares=case == "twice")
+def unusual(door, case):
+    net = Net(spare=case == "disputed")
     model = DDP(net, find_unused_parameters=case == "disputed", **TINY_BUCKETS)
-    step, _, optimizer = stepper(model)
-    step = weft.compile_step(step, net if case == "not given" else model, optimizer)
-    x = share(batches()[0])
-    if case in ("disputed", "not given", "hook"):
-        step(x)
-    if case == "hook":
-        model.register_comm_hook(None, my_hook)
-    before = copy.deepcopy(net.state_dict())
-    with pytest.raises(weft.WeftError) as refusal:
-        step(x, case == "disputed" and dist.get_rank() == 1)
-    assert_close(net.state_dict(), before, rtol=0, atol=0)
-    return str(refusal.value)
+    step, _, optimizer = stepper(model, case == "zero")
+    if case == "power sgd":
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+        model = DDP(net := Net())  # With several buckets, gloo's messages may cross.
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        step, _, optimizer = stepper(model)
+    given, rank, losses = net if case == "not given" else model, dist.get_rank(), []
+    with through(door, step, given, optimizer) as run, Join([model], enable=case == "join"):
+        for n, batch in enumerate(batches(6 - 2 * (case == "join" and rank))):
+            if case == "late hook" and n == 4:
+                model.register_comm_hook(None, my_hook)
+            losses.append(run(share(batch), case == "disputed" and rank == 1 and n > 2))
+    return losses, net.state_dict()
 
 
+@every_door
 @pytest.mark.parametrize(
-    ("case", "words"),
-    [
-        ("hook", "communication hook `my_hook`"),
-        ("unused", "`spare.bias` got no gradient"),
-        ("disputed", "`spare.bias` has a gradient on some ranks only"),
-        ("twice", "`last.(weight|bias)` got more gradient"),
-        ("not given", "List the wrapped model"),
-    ],
+    "case", ["late hook", "power sgd", "disputed", "not given", "join", "zero"]
 )
-def test_what_a_step_cannot_honour_is_refused_by_name(ranks, case, words):
-    for message in ranks(refused, case):
-        assert re.search(words, message)
+def test_the_rest_of_ddp_behaves_as_in_eager(ranks, door, case):
+    as_in_eager(ranks, unusual, door, case)
 
 
-def sharded_step():
-    net = fully_shard(Net(), mesh=init_device_mesh("cpu", (2,)))
-    weft.compile_step(*stepper(net))(batches()[0])
+def misused(door, case):
+    """Gives DDP's complaint, and the weights at that moment."""
+    net = Net(spare=case == "unused", shares=case == "twice")
+    step, model, optimizer = stepper(DDP(net, **TINY_BUCKETS))
+    step = weft.compile_step(step, model, optimizer) if door else step
+    with pytest.raises(RuntimeError) as error:
+        for batch in batches():
+            step(share(batch))
+    return str(error.value).partition(".")[0], net.state_dict()
 
 
-def test_a_step_under_fsdp_is_refused(ranks):
-    for future in ranks.submit(sharded_step):
-        with pytest.raises(weft.CaptureError, match="under FSDP"):
-            future.result()
+@pytest.mark.parametrize("case", ["unused", "twice"])
+def test_what_ddp_refuses_raises_as_in_eager(ranks, case):
+    for found, expected in zip(*(ranks(misused, x, case) for x in ("step", None)), strict=True):
+        assert found[0] == expected[0] and found[0].startswith("Expected to")
+        assert_close(found[1], expected[1])
+
+
+def sharded(door):
+    net, mesh = Net(), init_device_mesh("cpu", (2,))
+    for module in (net.first, net):
+        fully_shard(module, mesh=mesh)
+    with through(door, *stepper(net)) as step:
+        for batch in batches():
+            step(share(batch))
+    return {name: x.full_tensor() for name, x in net.state_dict().items()}
+
+
+@every_door
+def test_a_step_under_fsdp_matches_one_process(ranks, door):
+    assert_close(ranks(sharded, door), [alone(Net())] * 2)
 
 
 def evaluating():

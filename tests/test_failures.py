@@ -38,7 +38,9 @@ def test_a_failure_names_its_node_and_its_script_repeats_it(door, monkeypatch, t
         raise ZeroDivisionError("planted")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    compiled = weft.compile(program, dynamic=True) if door == "backend" else weft.compile_step(step)
+    compiled = weft.compile(program, dynamic=True)
+    if door == "step":  # Without `fullgraph`, the operator would cut it into parts too small.
+        compiled = weft.compile_step(step, fullgraph=True)
     with monkeypatch.context() as planted:
         planted.setattr(realise._Realiser, "_scan", broken)
         with pytest.raises(Exception, match="fault in Weft") as failure:

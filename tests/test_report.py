@@ -91,7 +91,7 @@ def test_the_recompile_limit_is_reported():
     assert "limit exceeded, by mode == 'a'" in str(weft.explain(compiled))
 
 
-def test_a_step_reports_where_it_was_called_and_its_memory():
+def test_a_step_reports_where_it_starts_and_its_memory():
     model = nn.Sequential(nn.Linear(8, 256), nn.Tanh(), nn.Linear(256, 1))
 
     def step(x):
@@ -102,7 +102,7 @@ def test_a_step_reports_where_it_was_called_and_its_memory():
     for _ in range(2):
         compiled(torch.ones(64, 8))
     report = weft.explain(compiled)
-    assert f"{Path(__file__).name}:" in row_with(report, "the first trace")
+    assert line_of(step, "model(x)") in row_with(report, "the second sight")
     gradients = 4 * sum(p.numel() for p in model.parameters())
     assert float(re.search(r"memory: (\S+) KiB live", str(report))[1]) * 1024 >= gradients
 

@@ -10,9 +10,15 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchweft.capture.tape import modes
+from torchweft.core import private
 from torchweft.core.drivers import Driver
 
 aten = torch.ops.aten
@@ -63,8 +69,10 @@ class SimulatedGpu(Driver):
             for action in work:
                 action()
 
+    @contextlib.contextmanager
     def current(self):
-        return Addresses(self)
+        with private.without_function_modes(), Addresses(self):  # A tape runs with all modes off.
+            yield
 
     def launch(self, kernel, programs, warps, arguments):
         self.log.append("launch")
@@ -155,5 +163,17 @@ def simulating(monkeypatch):
     gpu = SimulatedGpu()
     monkeypatch.setenv("TORCHWEFT_TRITON_DEVICE", "meta")
     monkeypatch.setattr("torchweft.core.drivers.for_device", lambda device: gpu)
+
+    # A session would take `Operators` for a user's mode: defer nothing under it, and lift it.
+    @contextlib.contextmanager
+    def clean_slate(*args):
+        with modes.clean_slate(*args), Operators(gpu):
+            yield
+
+    def count_of_other_modes():
+        return sum(type(mode) is not Operators for mode in _get_current_dispatch_mode_stack())
+
+    monkeypatch.setattr("torchweft.capture.tape.tape.clean_slate", clean_slate)
+    monkeypatch.setattr("torchweft.core.private.dispatch_mode_count", count_of_other_modes)
     with Operators(gpu):
         yield gpu

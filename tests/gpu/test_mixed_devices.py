@@ -73,7 +73,7 @@ def test_a_whole_step_trains_on_both_devices(second_device):
     batches = [batch() for _ in range(6)]
     assert_close(on_host([compiled(*b) for b in batches]), [eager(*b) for b in batches])
     assert_close(on_host(list(ours.parameters())), list(theirs.parameters()))
-    assert weft.explain(compiled).fallbacks == []
+    assert weft.explain(compiled).kernels and weft.explain(compiled).fallbacks == []
 
     before = copy.deepcopy(on_host([p.detach() for p in ours.parameters()]))
     with pytest.raises(IndexError):

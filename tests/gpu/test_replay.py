@@ -44,6 +44,7 @@ class Job:
 
     def train(self, sizes=(7,) * 6):
         losses = [self.call(size) for size in sizes]
+        assert self.device == "cpu" or weft.explain(self.step).kernels
         return [loss.cpu() for loss in losses], self.weight.detach().cpu()
 
 
@@ -65,7 +66,7 @@ def test_each_replay_draws_fresh_numbers(second_device):
     step, ones = weft.compile_step(lambda x: F.dropout(x, 0.5)), torch.ones(64).to(second_device)
     step(ones)
     masks = {tuple(mask.cpu().tolist()) for mask in [step(ones) for _ in range(5)]}
-    assert len(masks) == 5
+    assert len(masks) == 5 and weft.explain(step).kernels
 
 
 def test_a_weight_that_moves_is_followed(second_device):

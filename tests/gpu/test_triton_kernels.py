@@ -177,7 +177,7 @@ def test_one_launch_updates_many_tensors(launches):
         return weights, torch.optim.Adam(weights, 0.1)
 
     (ours, compiled), (theirs, eager) = job(), job()
-    step = weft.compile_step(compiled.step, compiled)
+    step = weft.compile_step(lambda: compiled.step(), compiled)
     step(), eager.step(), step(), eager.step()
     assert_close(ours, theirs)
     updated = [{x.data_ptr() for x in arguments if torch.is_tensor(x)} for arguments in launches]

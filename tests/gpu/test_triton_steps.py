@@ -67,7 +67,7 @@ def test_a_step_agrees_with_eager(device, build):
     ours, loss, batch = build()
     theirs = copy.deepcopy(ours)
     compiled, eager = weft.compile_step(*trainer(ours)), trainer(theirs)[0]
-    calls = range(3 if device == "cpu" else 6)
+    calls = range(5 if device == "cpu" else 8)
     losses = [[step(*batch) for _ in calls] for step in (compiled, eager)]
     assert_close(
         (losses[0], ours.state_dict()), (losses[1], theirs.state_dict()), rtol=1e-4, atol=1e-5
@@ -98,7 +98,8 @@ def train_with_scaler(device, is_compiled, updates_inside=True, **settings):
         if not updates_inside:
             scaler.update()
         scales.append(scaler.get_scale())
-    assert not is_compiled or weft.explain(run).compilations == 1
+    if is_compiled:  # The scaler reads whether to update, unless it leaves that to a fused step.
+        assert weft.explain(run).compilations == (1 if settings.get("fused") else 2)
     return scales, net.state_dict(), optimizer.state_dict()["state"]
 
 
@@ -111,6 +112,5 @@ def test_grad_scaler_on_the_cpu_target():
     assert_close(train_with_scaler("cpu", True), train_with_scaler("cpu", False))
 
 
-def test_a_scaler_that_is_updated_outside_the_step_is_refused():
-    with pytest.raises(weft.CaptureError, match="both be inside the step"):
-        train_with_scaler("cpu", True, updates_inside=False)
+def test_a_scaler_may_be_updated_outside_the_step():
+    assert_close(*(train_with_scaler("cpu", x, updates_inside=False) for x in (True, False)))
