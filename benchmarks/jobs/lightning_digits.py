@@ -60,7 +60,7 @@ class Classifier(L.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
-args = harness.start(steps=288)
+args = harness.start(steps=384)
 L.seed_everything(args.seed)
 digits = load_digits()
 images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16

@@ -4,7 +4,7 @@ import harness
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.evaluation import evaluate_policy
 
-args = harness.start(steps=3840, algorithm=("ppo", "sac"))
+args = harness.start(steps=3200, algorithm=("ppo", "sac"))
 if args.algorithm == "ppo":
     model = PPO("MlpPolicy", "CartPole-v1", seed=args.seed, device="cpu")
     # A round is a rollout and the epochs over it, so a step's time has its share of the rollout.
