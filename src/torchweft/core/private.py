@@ -88,26 +88,28 @@ DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
 ErrorNode = torch._C._functions.Error  # type: ignore[attr-defined]
 enter_profiler_range = torch.ops.profiler._record_function_enter_new
 leave_profiler_range = torch.ops.profiler._record_function_exit._RecordFunction
+_is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
+_function_mode_at = torch._C._get_function_stack_at
+_function_mode_count = torch._C._len_torch_function_stack
 _EAGER_STANCE = eval_frame.DynamoStance("force_eager")
 
 
 def function_modes() -> list[Any]:
     """The outermost first."""
-    return [*map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))]
+    return [*map(_function_mode_at, range(_function_mode_count()))]
 
 
 def has_function_mode(kind: type) -> bool:
-    count = torch._C._len_torch_function_stack()
+    count = _function_mode_count()
     return count > 0 and any(isinstance(mode, kind) for mode in function_modes())
 
 
 def innermost_function_mode() -> Any:
-    is_enabled = torch._C._is_torch_function_mode_enabled()
-    return is_enabled and torch._C._get_function_stack_at(torch._C._len_torch_function_stack() - 1)
+    return _is_function_mode_enabled() and _function_mode_at(_function_mode_count() - 1)
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
-    while torch._C._len_torch_function_stack():
+    while _function_mode_count():
         torch._C._pop_torch_function_stack()
     for mode in modes:
         push_function_mode(mode)

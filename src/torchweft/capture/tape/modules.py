@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -95,44 +97,47 @@ class WatchedModule:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.kinds = module, StateKinds()
+        self.blueprint: Blueprint | None = None
+        self.has_dropout = False
         self._known: dict[Blueprint | None, Blueprint | None] = {}
         self._parts: list[nn.Module] = []
-
-    def _read(self) -> None:
-        self._parts = parts = [*_parts(self.module)]
-        self._forwards = [type(part).forward for part in parts]
-        self._tables = [table for part in parts for table in map(vars(part).get, _TABLES) if table]
-        # A table that holds tensors is compared by identity, and any other with a copy.
-        self._attributes = [
-            {
-                name: value.copy()
-                if isinstance(value, dict) and not (value and name in _TABLES)
-                else value
-                for name, value in vars(part).items()
-            }
-            for part in parts
-        ]
-        blueprint = _blueprint(self.module)
-        self.blueprint = self._known.setdefault(blueprint, blueprint)
-        self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)
-        self._count = len(self._tensors())
-
-    def _tensors(self) -> list[Tensor]:
-        return [x for table in self._tables for x in table.values() if x is not None]
+        self._tables: list[Any] = []
 
     def tensors(self) -> list[Tensor] | None:
         """Those that `blueprint` takes, or None if the module's own Python has to run."""
-        if self._parts and self._is_unchanged() and len(tensors := self._tensors()) == self._count:
-            return tensors if self.blueprint else None
-        if len(self._known) > _MOST_CHANGES:
-            return None
-        self._read()
-        return self._tensors() if self.blueprint else None
+        held = [*chain.from_iterable(map(dict.values, self._tables))]
+        if not (self._parts and self._is_unchanged(held)):
+            if len(self._known) > _MOST_CHANGES:
+                return None
+            self._read()
+            return self.tensors() if self.blueprint else None
+        return [*compress(held, self._present)] if self.blueprint else None
 
-    def _is_unchanged(self) -> bool:
+    def _is_unchanged(self, held: list[Any]) -> bool:
+        """Equal attributes are mostly the same objects, which makes comparing them quick."""
         try:
-            return [*map(vars, self._parts)] == self._attributes and self._forwards == [
-                type(part).forward for part in self._parts
-            ]
+            return (
+                [*map(vars, self._parts)] == self._attributes
+                and [*map(_forward_of, self._parts)] == self._forwards
+                and [*map(is_not, held, repeat(None))] == self._present
+                and [*map(len, self._hooks)] == self._hook_counts
+                and self._children == self._children_before
+            )
         except (RuntimeError, ValueError):  # Tensors or arrays were compared.
             return False
+
+    def _read(self) -> None:
+        self._parts = parts = [*_parts(self.module)]
+        self._attributes, self._forwards = [{**vars(x)} for x in parts], [*map(_forward_of, parts)]
+        self._tables = [vars(part)[name] for part in parts for name in _TABLES]
+        self._present = [x is not None for table in self._tables for x in table.values()]
+        self._hooks = [vars(part)[name] for part in parts for name in _HOOKS]
+        self._hook_counts = [*map(len, self._hooks)]
+        self._children = [part._modules for part in parts]
+        self._children_before = [children.copy() for children in self._children]
+        blueprint = _blueprint(self.module)
+        self.blueprint = self._known.setdefault(blueprint, blueprint)
+        self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)
+
+
+_forward_of = attrgetter("__class__.forward")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -32,7 +31,8 @@ class Override:
 
     def install(self) -> None:
         attributes = vars(self.owner())
-        self.hidden = {name: attributes[name] for name in self._methods if name in attributes}
+        if not attributes.keys().isdisjoint(self._methods):
+            self.hidden = {name: attributes[name] for name in self._methods if name in attributes}
         attributes.update(self._methods)
 
     def remove(self) -> None:
@@ -63,7 +63,7 @@ class ModuleOverride(Override):
         session, watched = self._session, self._watched
         if not (tensors := watched.tensors()) or (watched.has_dropout and session.eager_random):
             return UNKNOWN
-        with contextlib.suppress(Obstacle):
+        try:
             if session.has_reducer or (modes := session.modes())[HOOKS] is not None:
                 return UNKNOWN
             slots = session.tape.slots
@@ -73,7 +73,8 @@ class ModuleOverride(Override):
             if (result := session.follow(key)) is UNKNOWN and not session.begins_anew(key):
                 return session.record(key, watched.blueprint, (tensors, *args), {})
             return result
-        return UNKNOWN
+        except Obstacle:
+            return UNKNOWN
 
 
 class OptimizerOverride(Override):

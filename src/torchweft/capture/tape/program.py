@@ -22,7 +22,7 @@ from torchweft.capture.tape.entries import Entry, Numbers
 from torchweft.capture.tape.operands import History
 from torchweft.capture.tape.pending import with_freed_graph
 from torchweft.capture.tape.playing import play
-from torchweft.capture.tape.scalars import Scalars
+from torchweft.capture.tape.scalars import C_TYPES, Scalars
 from torchweft.capture.tape.symbols import Pattern, Symbols
 from torchweft.capture.tracing import Tracer, reach_of
 from torchweft.core import graph as aten_graph
@@ -285,5 +285,6 @@ def _only_checked(entries: Sequence[Entry], live: Collection[int]) -> list[int]:
 
 def _read(kind: aten_graph.TensorType, tensors: Iterable[Tensor]) -> list[Any]:
     if kind.device.type == HOST:
-        return [*map(Tensor.item, tensors)]
+        at = C_TYPES[kind.dtype].from_address  # `item` would take five times as long.
+        return [at(address).value for address in map(Tensor.data_ptr, tensors)]
     return torch.stack([x.reshape(()) for x in tensors]).tolist()  # One wait for the GPU.

@@ -282,7 +282,8 @@ class Tape:
             tensors[slot] = shell
         shells = [*map(tensors.__getitem__, slots)]
         if not (any(map(vars, shells)) or any(map(weakref.getweakrefcount, shells))):
-            self._mark(self.last.rewired, requires_grad=False)
+            if self.last.rewired:
+                self._mark(self.last.rewired, requires_grad=False)
             for slot in self.program.inputs:  # type: ignore[union-attr]
                 tensors[slot] = None
             self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors.copy())
