@@ -94,8 +94,8 @@ def _compilations(compiled: Any) -> list[Compilation]:
         return in_place.compilations_of(compiled)
     if backend is None:
         raise TypeError(
-            f"{type(compiled).__name__} did not come from torchweft.compile, compile_step or training, and "
-            'is no module on which compile(backend="weft") was called. '
+            f"{type(compiled).__name__} did not come from torchweft.compile, compile_step or "
+            'training, and is no module on which compile(backend="weft") was called. '
             "For what torch.compile compiled, call explain() with no argument."
         )
     return backend.compilations

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ class EagerComposites(TorchFunctionMode):
             return self._dropout(*args, **kwargs)
         if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], torch.SymFloat):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
-            return torch.full((), args[0], **kwargs | {"dtype": dtype})
+            return torch.full((), cast(float, args[0]), **kwargs | {"dtype": dtype})
         if func in recurrent.CELLS and not kwargs:
             return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
         if func in recurrent.FUSED_ON_A_GPU and not kwargs and uses_triton(args[0].device):
@@ -60,7 +60,9 @@ class EagerComposites(TorchFunctionMode):
         if p == 1:
             return input * input.new_zeros(())
         if isinstance(p, torch.SymFloat) and not self._eager_random:
-            return input * (torch.rand(input.shape, device=input.device) >= p) * (1 / (1 - p))
+            return (
+                input * (torch.rand(input.shape, device=input.device) >= p) / (1 - cast(float, p))
+            )
         if self._eager_random and not input.is_cuda:  # There, eager has a fused kernel.
             return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
         return torch.dropout(input, p, True)

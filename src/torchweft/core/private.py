@@ -82,9 +82,9 @@ disable_subclass_functions = torch._C.DisableTorchFunctionSubclass
 push_function_mode = torch._C._push_on_torch_function_stack
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 make_shell = torch.Tensor._make_wrapper_subclass
-swap_contents = torch._C._swap_tensor_impl  # type: ignore[attr-defined]
+swap_contents = torch._C._swap_tensor_impl
 use_count = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
-DelayedError = torch._C._functions.DelayedError  # type: ignore[attr-defined]
+DelayedError = torch._C._functions.DelayedError
 ErrorNode = torch._C._functions.Error  # type: ignore[attr-defined]
 enter_profiler_range = torch.ops.profiler._record_function_enter_new
 leave_profiler_range = torch.ops.profiler._record_function_exit._RecordFunction
@@ -129,7 +129,7 @@ def without_function_modes() -> Iterator[None]:
     modes = function_modes()
     try:
         set_function_modes([])
-        with torch._C._EnableTorchFunction():  # type: ignore[attr-defined]
+        with torch._C._EnableTorchFunction():
             yield
     finally:
         set_function_modes(modes)

@@ -14,7 +14,7 @@ from torchweft.capture.compiled import is_compiled
 from torchweft.capture.origins import remark_here
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.tape import gradients
-from torchweft.capture.tape.entries import Key
+from torchweft.capture.tape.entries import Entry, Key
 from torchweft.capture.tape.modes import HOOKS
 from torchweft.capture.tape.observation import HEAVY, Observation
 from torchweft.capture.tape.operands import Obstacle, are_private, is_viewed
@@ -142,7 +142,7 @@ def _record(session: Session, key: Key, args: Args, kwargs: Kwargs) -> Any:
 def _in_pytorch(
     session: Session, func: Any, args: Args, kwargs: Kwargs, inputs: Sequence[Tensor], cause: str
 ) -> Any:
-    may_compile = all([want_gradient(session, tensor) for tensor in inputs])
+    may_compile = False not in [want_gradient(session, tensor) for tensor in inputs]
     is_news = not (session.was_cut and cause == gradients.HISTORY)
     session.cut(cause if is_news else None, may_compile)
     session.list_cut(cause if is_news else None)
@@ -169,6 +169,7 @@ def want_gradient(session: Session, tensor: Tensor) -> bool:
     Says whether the tape as it stands may be compiled.
     """
     tape = session.tape
+    entry: Entry | None
     with private.disable_functions():
         if tape.slots.is_result(tensor):
             entry = tape.entry_that_made(tape.slots.by_id[id(tensor)])

@@ -73,6 +73,8 @@ class Entry:
     """The places among its numbers that have had another value since."""
     cut_after: Remark | None = None
     """Set if the tape must run straight after this call."""
+    remarks: dict[str, Remark] = field(default_factory=dict)
+    """For each cause of a cut after it, where the user's code was."""
     children: dict[Key, list[Entry]] = field(default_factory=dict)
     obstacles: dict[Key, str] = field(default_factory=dict)
     """The calls that have come next and could not be deferred."""

@@ -47,8 +47,11 @@ def is_backward(entry: Any) -> bool:
 def has_hooks(leaves: Sequence[Tensor], on_nodes: bool) -> bool:
     if any(map(_tensor_hooks, leaves)) or any(map(_accumulation_hooks, leaves)):
         return True
-    edges = (get_gradient_edge(leaf) for leaf in leaves if is_plain(leaf) and leaf.requires_grad)
-    return on_nodes and any(private.node_has_hooks(edge.node) for edge in edges)
+    return on_nodes and any(
+        private.node_has_hooks(get_gradient_edge(leaf).node)
+        for leaf in leaves
+        if is_plain(leaf) and leaf.requires_grad
+    )
 
 
 def nodes_behind(tensors: Sequence[Tensor]) -> Iterator[Any]:

@@ -13,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchweft.core import private
 from torchweft.core.devices import autocast_devices
 
-Modes = tuple[bool, bool, Any, torch.dtype, bool, Any]
+Modes = tuple[Any, ...]
 """Gradients, inference, autocast, the default type, fused attention, and saved-tensor hooks.
 
 It is a plain tuple because one is made for every call.
 """
-GRAD, INFERENCE, AUTOCAST, DEFAULT_TYPE, FUSED_ATTENTION, HOOKS = 0, 1, 2, 3, 4, 5
+GRAD, INFERENCE, AUTOCAST, DEFAULT_TYPE, FUSED_ATTENTION, HOOKS = range(6)
 
 
 def current_modes() -> Modes | None:
@@ -66,14 +66,16 @@ def _autocasts() -> tuple[tuple[str, torch.dtype], ...]:
 def applied(modes: Modes) -> Iterator[None]:
     """From a `clean_slate`. Inference mode is left out: it holds for a whole tape or none of it."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(modes[0]))
-        for device, dtype in modes[2] or ():
+        stack.enter_context(torch.set_grad_enabled(modes[GRAD]))
+        for device, dtype in modes[AUTOCAST] or ():
             stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-        if modes[3] != torch.get_default_dtype():
+        if modes[DEFAULT_TYPE] != torch.get_default_dtype():
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(modes[3])
-        if modes[4] != private.is_flash_attention_enabled():
-            fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] * modes[4]
+            torch.set_default_dtype(modes[DEFAULT_TYPE])
+        if modes[FUSED_ATTENTION] != private.is_flash_attention_enabled():
+            fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION] * modes[
+                FUSED_ATTENTION
+            ]
             stack.enter_context(sdpa_kernel([*fused, SDPBackend.MATH]))
         yield
 

@@ -116,9 +116,9 @@ class Observation(private.TorchDispatchMode):
             raise Obstacle(self.obstacle)
         if not all(x is None or (isinstance(x, Tensor) and _is_ordinary(x)) for x in items):
             raise Obstacle("its result is not a dense tensor")
-        if copied := {*map(address_of, self._slots.steadied)}:
-            if any(address_of(x) in copied for x in tensors_in(items)):
-                raise Obstacle("its result shares memory with NumPy or a file. Give it a clone")
+        copied = {*map(address_of, self._slots.steadied)}
+        if not copied.isdisjoint(map(address_of, tensors_in(items))):
+            raise Obstacle("its result shares memory with NumPy or a file. Give it a clone")
         differentiates, leaves = self._changes_to_operands()
         slots, results = self._slots, []
         for item in tensors_in(items):

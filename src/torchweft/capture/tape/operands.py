@@ -80,7 +80,8 @@ class StateKinds:
             self.has_histories = not all(x.is_leaf for x in tensors)
             # The guard cannot tell a leaf from a tensor with a history.
             is_sure = all(isinstance(x, Parameter) or not x.requires_grad for x in tensors)
-            self._guard = is_sure and private.TensorGuards(
+            guards: Any = private.TensorGuards
+            self._guard = is_sure and guards(
                 *tensors,
                 dynamic_dims_sizes=[[*x.shape] for x in tensors],
                 dynamic_dims_strides=[[*x.stride()] for x in tensors],
@@ -107,7 +108,7 @@ def are_private(tensors: Iterable[Tensor]) -> bool:
 
 
 def is_viewed(tensor: Tensor) -> bool:
-    """Whether an array may be looking at it. A weight that is mapped from a file is only exposed."""
+    """Whether an array may be looking at it. A weight mapped from a file is only exposed."""
     if not is_plain(tensor):
         return False
     is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes

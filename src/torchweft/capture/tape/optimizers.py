@@ -136,7 +136,7 @@ class Describer:
 
     def __call__(self, optimizer: Optimizer) -> tuple[Update, list[float], list[Any]]:
         """The next step, with its arguments."""
-        groups, numbers, tensors, self.parameters = [], [], [], []
+        groups, numbers, tensors, self.parameters = [], list[float](), list[Any](), []
         for n, group in enumerate(optimizer.param_groups):
             values = [*map(group.get, optimizer.defaults)]
             if n not in self._marked or not all(map(is_, values, self._marked[n][0])):

@@ -1,4 +1,4 @@
-"""Takes the calls of modules and optimizers on the instance, as a mode sees only their operators."""
+"""Takes the calls of modules and optimizers on the instance: a mode sees only operators."""
 
 from __future__ import annotations
 
@@ -143,9 +143,9 @@ class OptimizerOverride(Override):
             session.list_cut(cause)
             _step_now(optimizer)
         session.watch_for_threads()
-        if session.tape.entries and not are_private(self._describe.parameters):
-            if any(map(is_exposed, self._describe.parameters)):
-                session.cut("a weight shares its memory with NumPy or a file")
+        weights = self._describe.parameters
+        if session.tape.entries and not are_private(weights) and any(map(is_exposed, weights)):
+            session.cut("a weight shares its memory with NumPy or a file")
 
     def _record(self, optimizer: Optimizer, modes: Modes) -> None:
         """It is described after it has run, with the state that a first step makes."""

@@ -126,8 +126,9 @@ class Paths:
             return None
         with self._compiling(call.entries[0].modes[INFERENCE]):
             made = self._compile(ending, call, numbers)
-        values = made and made.bind(call, numbers)
-        return (made, values) if made and values is not None else None
+        if made is None or (values := made.bind(call, numbers)) is None:
+            return None
+        return made, values
 
     def is_worth_compiling(self, last: Entry) -> bool:
         return last in self._endings and self._endings[last].work >= HEAVY

@@ -68,7 +68,7 @@ def subclass(compute: Callable[[], None]) -> type[Pending]:
 
 def shells(kind: type[Pending], results: Sequence[Any], layouts: Sequence[Any]) -> list[Tensor]:
     make, strided = private.make_shell, torch.strided
-    made = [
+    made: list[Tensor] = [
         make(kind, shape, strides, None, None, dtype, strided, device, False, requires_grad)
         for (dtype, device, requires_grad, _), (shape, strides) in zip(
             results, layouts, strict=True

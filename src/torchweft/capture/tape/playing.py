@@ -19,7 +19,7 @@ def play(
     region: Callable[[int | None], AbstractContextManager[Any]],
     announce: Callable[[Entry], None] = lambda entry: None,
 ) -> None:
-    """Fills in `tensors`, which has the inputs. A result that is not `kept` goes after its last use.
+    """Fills in `tensors`, which has the inputs. What is not `kept` goes after its last use.
 
     `region` gives the context for the checkpoint of that number, or for none.
     """

@@ -72,9 +72,9 @@ class _ItemRecorder(Recorder):
     item: Callable[[Node], Any]
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is torch.ops.aten._local_scalar_dense.default:
-            if (value := self.item(self.storages.read(args[0]))) is not None:
-                return value
+        is_item = op is torch.ops.aten._local_scalar_dense.default
+        if is_item and (value := self.item(self.storages.read(args[0]))) is not None:
+            return value
         return super()._dispatch(op, args, kwargs)
 
 
@@ -188,8 +188,8 @@ class Program:
         reach = reach_of([tensors[slot] for slot in still_open])
         reached = {id(getattr(node, "variable", None)) for node in reach}
         for slot in (slot for slot in self.leaves if id(tensors[slot]) in reached):
-            makers = (entry for entry in self.entries if slot in entry.outcome.leaves)
-            raise NeedsCut([next(makers, self.entries[-1])], _LEAF)
+            maker = (entry for entry in self.entries if slot in entry.outcome.leaves)
+            raise NeedsCut([next(maker, self.entries[-1])], _LEAF)
         self.interior = {
             slot: next(x for x in self.entries if slot in x.results)
             for n, slot in enumerate(still_open)

@@ -8,10 +8,7 @@ runs, and a new one begins.
 from __future__ import annotations
 
 import os
-import sys
-import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -21,23 +18,18 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
-from torchweft.capture.origins import remark_here, warn_user
 from torchweft.capture.recorder import tensors_in
-from torchweft.capture.tape import functions, modes, pending
-from torchweft.capture.tape.entries import Entry, Key, Outcome
-from torchweft.capture.tape.ledger import Ledger
+from torchweft.capture.tape import functions, modes
+from torchweft.capture.tape.cutter import Cutter
+from torchweft.capture.tape.entries import Key, Outcome
 from torchweft.capture.tape.modes import HOOKS, INFERENCE, current_modes
 from torchweft.capture.tape.observation import Observation, require_deferrable
-from torchweft.capture.tape.operands import Obstacle, is_exposed, slots_in
-from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.operands import Kind, Obstacle, is_exposed, slots_in
 from torchweft.capture.tape.pending import Pending
-from torchweft.capture.tape.randomness import Winding
-from torchweft.capture.tape.tape import UNKNOWN, Precedent, Tape
+from torchweft.capture.tape.tape import UNKNOWN, Tape
 from torchweft.core import private
-from torchweft.core.errors import CaptureError
 from torchweft.core.graph import is_plain
 from torchweft.core.options import Options, TapeOptions
-from torchweft.core.records import Remark
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]
@@ -45,73 +37,48 @@ Handler = Callable[["Session", Any, Args, Kwargs], Any]
 
 MOST_ENTRIES = 20_000
 _NO_KWARGS: Kwargs = MappingProxyType({})
-_NO_PRECEDENT = Precedent()
+# `Function.apply` is invisible to a mode, but its node takes a number.
+_sequence_number = private.next_autograd_sequence_number
 _ALWAYS_WANTED = (Pending, Parameter)
 _SEQUENCES = (tuple, list)
 _OVERTAKES = "a call uses memory that a deferred call reads or writes. Give one of them a clone"
 
 
-class Session(TorchFunctionMode):
+class Session(Cutter, TorchFunctionMode):
     """One compiled step, or one `training()`. It belongs to one thread at a time.
 
     `handlers` has the functions that are neither deferred nor run as they come.
     """
 
-    is_one_call = True
-    """Whether a step is a call of a function, and so is worth compiling however small it is."""
     own_hooks: Sequence[Callable[..., None]] = ()
     """Those of the hooks after every optimizer's step that serve this session."""
 
     def __init__(
         self, options: Options, tape_options: TapeOptions, handlers: Mapping[Any, Handler]
     ) -> None:
-        super().__init__()
-        self.lock, self.ledger = threading.RLock(), Ledger()
-        self.paths = Paths(options, tape_options.dynamic, self.complain)
-        self.cuts: dict[Remark, None] = {}
-        """Each place where a step has stopped being one program."""
-        self.fullgraph = tape_options.fullgraph
-        self.eager_random, self.winding = options.eager_random, Winding()
+        super().__init__(options, tape_options)
         self.roots: set[int] = set()
         """The `id` of each tensor that counts as a weight in this step."""
-        self.defers_everything = False
         self.is_updating = False
-        self.graph_is_open = False
-        """Whether a tensor with a history may yet be differentiated, and so is worth deferring."""
-        self.has_bridges = False
+        """Whether an optimizer's own Python is running, whose state then counts as weights."""
         self.has_reducer = False
+        """Whether DDP is in use, whose C++ must run inside each backward."""
         self.watches_nodes = False
         """Whether Python has got hold of an autograd node, and so may put hooks on one."""
-        self.has_given_up = False
-        self.makers: dict[int, tuple[Callable[[], Any], Entry]] = {}
-        """By `id`: a differentiable result of an earlier tape, and the entry that made it."""
         self._handlers, self._process = handlers, os.getpid()
-        self._pending_type = pending.subclass(self._compute_for_others)
-        self._open_cut: Remark | None = None
-        self._remarks: dict[tuple[Entry, str], Remark] = {}
-        self._successors: dict[Entry | None, Precedent] = {}
-        """For the last entry of a tape, what the tape after it has left."""
-        self._previous: Entry | None = None
-        self._tapes_in_step, self._sequence_number, self._thread = 0, 0, 0
-        self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
-        self._idle_tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
-        """Stands in while a tape runs."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in functions.METADATA:
             with private.disable_subclass_functions():
                 return func(*args, **kwargs) if kwargs else func(*args)
         with self.lock:
-            if (
-                self.tape.entries
-                and self._sequence_number != private.next_autograd_sequence_number()
-            ):
+            if self.tape.entries and self._sequence_number != _sequence_number():
                 self.cut_behind(modes.OUTSIDE_THE_MODE)
             try:
                 handler = self._handlers.get(func, Session.route)
                 return handler(self, func, args, kwargs or _NO_KWARGS)
             finally:
-                self._sequence_number = private.next_autograd_sequence_number()
+                self._sequence_number = _sequence_number()
 
     @property
     def is_listening(self) -> bool:
@@ -121,15 +88,12 @@ class Session(TorchFunctionMode):
     def outside_the_mode(self, call: Callable[..., Any], *args: Any) -> Any:
         """For a module or an optimizer, whose call does not come through `__torch_function__`."""
         with self.lock, private.disable_functions():
-            if (
-                self.tape.entries
-                and self._sequence_number != private.next_autograd_sequence_number()
-            ):
+            if self.tape.entries and self._sequence_number != _sequence_number():
                 self.cut_behind(modes.OUTSIDE_THE_MODE)
             try:
                 return call(*args)
             finally:
-                self._sequence_number = private.next_autograd_sequence_number()
+                self._sequence_number = _sequence_number()
 
     def route(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         if self.wants(args) or (kwargs and self.wants(kwargs.values())) or self.defers_everything:
@@ -217,7 +181,7 @@ class Session(TorchFunctionMode):
         checkpoints = self.tape.checkpoints
         if settings[HOOKS] is None or checkpoints.is_repeating:
             return settings
-        return *settings[:HOOKS], checkpoints.number_of(settings[HOOKS])  # type: ignore[return-value]
+        return *settings[:HOOKS], checkpoints.number_of(settings[HOOKS])
 
     def follow(self, key: Key) -> Any:
         tape = self.tape
@@ -233,7 +197,7 @@ class Session(TorchFunctionMode):
             self.cut(self.tape.last.cut_after)
 
     def begins_anew(self, key: Key) -> bool:
-        """Cuts the tape before a call that no guide knows, if that is where a program should end."""
+        """Cuts the tape before a call that no guide knows, if a program should end there."""
         if len(self.tape.entries) < MOST_ENTRIES:
             return self.has_reducer and self._fills_a_bucket(key)
         self.cut(f"a program holds at most {MOST_ENTRIES:,} calls")
@@ -242,7 +206,11 @@ class Session(TorchFunctionMode):
     def _fills_a_bucket(self, key: Key) -> bool:
         """DDP can send one program's gradients while the backward of the one before it runs."""
         ddp, tape = private.active_ddp(), self.tape
-        if ddp is None or ddp.process_group.size() == 1 or not any(kind[4] for kind in key[4]):
+        if (
+            ddp is None
+            or ddp.process_group.size() == 1
+            or not any(Kind(*x).requires_grad for x in key[4])
+        ):
             return False
         leaves = filter(torch.is_tensor, map(tape.slots.at, tape.leaves))
         with private.disable_functions():
@@ -258,7 +226,7 @@ class Session(TorchFunctionMode):
             with private.disable_functions():
                 self.tape.start_recording()
         except BaseException:
-            self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)
+            self.tape = Tape(self.paths, self._pending_type)
             raise
 
     def record(self, key: Key, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -325,116 +293,5 @@ class Session(TorchFunctionMode):
         ):
             self.cut(cause)
 
-    def cut(self, cause: str | Remark | None, may_compile: bool = True, ends: bool = False) -> None:
-        """Runs the tape. With no cause nothing is listed. `ends` says that the step does too."""
-        tape = self.tape
-        if not tape.entries:
-            return
-        if isinstance(cause, str):
-            if (known := (tape.last, cause)) not in self._remarks:
-                self._remarks[known] = remark_here(cause)
-            cause = self._remarks[known]
-        self._open_cut = self._open_cut or cause
-        is_whole = ends and self.is_one_call and not self._tapes_in_step
-        is_last = ends and self.is_one_call and not (self.fullgraph or self.defers_everything)
-        self._tapes_in_step += 1
-        self.tape = self._idle_tape
-        try:
-            with private.disable_functions():
-                tape.run(may_compile, is_whole, is_last)
-        finally:
-            if tape.program:
-                self._successors[self._previous] = tape.precedent
-            precedent, self._previous = self._successors.pop(tape.last, _NO_PRECEDENT), tape.last
-            self.tape = Tape(self.paths, self._pending_type, precedent)
-            self.has_bridges |= tape.has_bridges
-            for tensor, entry in tape.interior:
-                self.makers[id(tensor)] = weakref.ref(tensor), entry
-            self.ledger.count(tape, self.paths)
-
-    @property
-    def was_cut(self) -> bool:
-        return self._tapes_in_step > 0
-
     def after_backward(self, accumulates: bool) -> None:
         """One has become an entry."""
-
-    def cut_behind(self, cause: str) -> None:
-        """For what the mode hears of too late. Later tapes end in time, after the call before."""
-        if (tape := self.tape).entries:
-            tape.last.cut_after = tape.last.cut_after or remark_here(cause)
-            self.cut(tape.last.cut_after, may_compile=False)
-
-    def _compute_for_others(self) -> None:
-        with self.lock:
-            if threading.get_ident() == self._thread:
-                self.cut_behind(modes.OUTSIDE_THE_MODE)
-            else:
-                self.cut("another thread needs a tensor. Start it after the step")
-
-    def watch_for_threads(self) -> None:
-        """Until the step ends. A weight is a plain tensor, so no mode sees another thread read it."""
-        if threading.getprofile() is None:
-            threading.setprofile(self._before_new_thread)
-
-    def _before_new_thread(self, *_: Any) -> None:
-        sys.setprofile(None)
-        with self.lock:
-            if self.tape.written:
-                self.cut("a new thread may read the weights. Start it after the step")
-
-    def list_cut(self, otherwise: str | None = None) -> None:
-        """More of the step's work has come after the last cut, which therefore cost something."""
-        remark, self._open_cut = self._open_cut, None
-        if remark := remark or (otherwise and remark_here(otherwise)):
-            self.complain(remark)
-
-    def complain(self, remark: Remark) -> None:
-        self.cuts[remark] = None
-        if self.fullgraph:
-            raise CaptureError(f"{remark.line}: the step cannot be one program: {remark.text}.")
-
-    def begin_step(self) -> None:
-        self._thread, self._open_cut, self._tapes_in_step = threading.get_ident(), None, 0
-        self.ledger.begin_step(self.paths)
-
-    def finish(self, may_compile: bool = True) -> None:
-        """Runs what is pending, at the end of a step."""
-        with self.lock:
-            try:
-                if (
-                    self.tape.entries
-                    and self._sequence_number != private.next_autograd_sequence_number()
-                ):
-                    self.cut_behind(modes.OUTSIDE_THE_MODE)
-                self.cut(None, may_compile, ends=True)
-            finally:
-                self.tape.slots.begin_call(0)
-                self.graph_is_open = self.has_bridges = False
-                if self.makers:
-                    self.makers = {k: x for k, x in self.makers.items() if x[0]() is not None}
-                if threading.getprofile() == self._before_new_thread:
-                    threading.setprofile(None)
-                self.winding.forget()
-                if self.eager_random and not self.paths.draws_nothing:
-                    self.paths.draws_nothing = True
-                    self._forget_paths()
-
-    def judge_step(self, label: object = None) -> None:
-        """Warns once if deferring does not pay. Steps with one `label` are expected to be alike."""
-        if (trouble := self.ledger.end_step(self.paths, label)) is None:
-            return
-        self.has_given_up = self.ledger.is_in_vain
-        cut = next(iter(self.cuts), None)
-        remark = remark_here(trouble)
-        if self.has_given_up:
-            self.cuts[remark] = None
-            self._forget_paths()
-        cause = f" Its first cut is at {cut.line}: {cut.text}." if cut else ""
-        warn_user(f"Weft does not pay at {remark.line}: {remark.text}.{cause}")
-
-    def _forget_paths(self) -> None:
-        self.paths.forget()
-        self._successors.clear()
-        self._remarks.clear()
-        self.tape = Tape(self.paths, self._pending_type, _NO_PRECEDENT)

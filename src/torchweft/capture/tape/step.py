@@ -79,20 +79,19 @@ class CompiledStep:
                 raise
             finally:
                 try:
-                    self._leave(stance)
+                    self._leave(stance, has_returned)
                 except KeyboardInterrupt:
-                    self._leave(stance)
+                    self._leave(stance, may_compile=False)
                     raise
-                finally:
-                    session.finish(may_compile=has_returned)
             session.judge_step()
             return result
 
-    def _leave(self, stance: Any) -> None:
+    def _leave(self, stance: Any, may_compile: bool) -> None:
         private.remove_function_mode(self._session)
         for override in self._overrides:
             override.remove()
         private.let_dynamo_in(stance)
+        self._session.finish(may_compile)
 
     def save(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
         raise NotImplementedError

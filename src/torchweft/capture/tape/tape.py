@@ -11,7 +11,7 @@ import functools
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +22,7 @@ from torchweft.capture.origins import user_line
 from torchweft.capture.tape import pending
 from torchweft.capture.tape.checkpoints import Checkpoints
 from torchweft.capture.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
-from torchweft.capture.tape.modes import HOOKS, INFERENCE, Modes, clean_slate, current_modes
+from torchweft.capture.tape.modes import GRAD, HOOKS, INFERENCE, Modes, clean_slate, current_modes
 from torchweft.capture.tape.observation import address_of
 from torchweft.capture.tape.operands import History, Layout, Slots
 from torchweft.capture.tape.paths import Paths
@@ -50,7 +50,9 @@ class Precedent(NamedTuple):
 
 
 class Tape:
-    is_recording = has_bridges = False
+    guide: Guide | None = None
+    precedent = Precedent()
+    is_recording = has_bridges = _has_begun = False
     interior: Sequence[tuple[Tensor, Entry]] = ()
     """After the run: the held results from which others may be computed, and their entries."""
     program: Program | None = None
@@ -58,10 +60,10 @@ class Tape:
     """In that program."""
     seed: int | None = None
 
-    def __init__(self, paths: Paths, pending_type: type[Pending], precedent: Precedent) -> None:
+    def __init__(self, paths: Paths, pending_type: type[Pending]) -> None:
         self.slots, self.checkpoints = Slots(), Checkpoints()
         self.entries: list[Entry] = []
-        self.last, self.guide, self.precedent = paths.root, precedent.guide, precedent
+        self.last = paths.root
         self.holders: list[Tensor] = []
         """Other tensors than the leaves, whose `grad` has been set to a pending one."""
         self._paths, self._pending_type = paths, pending_type
@@ -124,12 +126,12 @@ class Tape:
             return None
         for guide in (guide for entry in self.last.children.get(key, ()) for guide in entry.guides):
             values: Values = {}
-            if all(
-                guide.predict(n, own, values) is not None for n, own in enumerate(self._numbers)
-            ):
-                if (layouts := guide.predict(len(self.entries), numbers, values)) is not None:
-                    self.guide, self._values = guide, values
-                    return layouts
+            for position, own in enumerate((*self._numbers, numbers)):
+                if (layouts := guide.predict(position, own, values)) is None:
+                    break
+            else:
+                self.guide, self._values = guide, values
+                return layouts
         return None
 
     def _append(self, entry: Entry, numbers: Numbers, layouts: Sequence[Layout]) -> None:
@@ -212,19 +214,20 @@ class Tape:
             return self._paths.note(Sight(self.entries, self._numbers, self._layouts), is_whole)
         is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
         call = Call(self.entries, self._numbers, self.slots.tensors, self._live(), is_last)
-        found = None
-        try:
-            self._require_unchanged_inputs()
-            if may_compile and not is_in_checkpoint:
-                found = self._paths.program(call, is_whole)
-        except _InputChanged:
-            self._settle({}, self._take_gradients())
-            raise
-        except BaseException:  # Python has gone on, so the tensors must too.
-            self._run_in_pytorch(call.live, call.live)
-            raise
+        self._require_unchanged_inputs()
+        found = may_compile and not is_in_checkpoint and self._paths.program(call, is_whole)
         if not (found and self._run_program(call, *found)):
             self._run_in_pytorch(call.live, call.live)
+
+    def wind_up(self) -> None:
+        """After `run` has raised. Python has gone on, so the tensors must too if they can."""
+        if self.is_recording or not self.slots.tensors:
+            return
+        if self._has_begun:
+            self._settle({}, self._take_gradients())
+        else:
+            self.slots.begin_call(self.last.end)
+            self._run_in_pytorch(live := self._live(), live)
 
     def _live(self) -> list[int]:
         tensors, self.precedent = self.slots.tensors, Precedent(self.guide)
@@ -239,19 +242,20 @@ class Tape:
             if tensor._version != version:
                 slot = self.slots.by_id[id(tensor)]
                 line = next(entry.line for entry in self.entries if slot in entry.inputs)
-                raise _InputChanged(
-                    f"{line}: another thread or an extension changed a tensor that this call reads, "
+                self._has_begun = True
+                raise WeftError(
+                    f"{line}: another thread or an extension changed a tensor that this call reads "
                     "before Weft had run the call. Give the call a clone of the tensor."
                 )
 
     def _run_program(self, call: Call, program: Program, values: Values) -> bool:
         modes, is_inference = current_modes(), self.last.modes[INFERENCE]
         with PostponedInterrupts():
-            gradients = self._take_gradients()
+            gradients, self._has_begun = self._take_gradients(), True
             results: dict[int, Tensor] = {}
             started = time.perf_counter()
             try:
-                if modes and modes[0] and not is_inference and modes[HOOKS] is None:
+                if modes and modes[GRAD] and not is_inference and modes[HOOKS] is None:
                     results = program(call, values, self.seed)
                 else:
                     with clean_slate(is_inference):
@@ -266,17 +270,17 @@ class Tape:
                 _give_back(gradients)
                 return False
             self.program, self.seconds = program, time.perf_counter() - started
-            values = {slot: results[slot] for slot in call.live}
-            self._settle(values, gradients)
+            held = {slot: results[slot] for slot in call.live}
+            self._settle(held, gradients)
             if program.interior:
                 interior = program.interior.items()
-                self.interior = [(call.tensors[n], x) for n, x in interior if n in values]
+                self.interior = [(call.tensors[n], x) for n, x in interior if n in held]
             for slot in program.freed_inputs:
                 private.swap_contents(call.tensors[slot], results[slot])
-        self._leave_shells(values)
+        self._leave_shells(held, program.inputs)
         return True
 
-    def _leave_shells(self, swapped_out: dict[int, Tensor]) -> None:
+    def _leave_shells(self, swapped_out: dict[int, Tensor], inputs: Sequence[int]) -> None:
         tensors, slots = self.slots.tensors, self.last.all_results
         for slot, shell in swapped_out.items():
             tensors[slot] = shell
@@ -284,17 +288,19 @@ class Tape:
         if not (any(map(vars, shells)) or any(map(weakref.getweakrefcount, shells))):
             if self.last.rewired:
                 self._mark(self.last.rewired, requires_grad=False)
-            for slot in self.program.inputs:  # type: ignore[union-attr]
+            for slot in inputs:
                 tensors[slot] = None
             self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors.copy())
         tensors.clear()  # What a compilation has left for the collector may hold this list.
 
-    def _run_in_pytorch(self, live: Sequence[int], kept: Iterable[int]) -> list[Any]:
-        values = [None if type(x) is self._pending_type else x for x in self.slots.tensors]
+    def _run_in_pytorch(self, live: Collection[int], kept: Iterable[int]) -> list[Any]:
+        values: list[Any] = [
+            None if type(x) is self._pending_type else x for x in self.slots.tensors
+        ]
         self.checkpoints.release_ended()
         reopened = functools.partial(self.checkpoints.reopened, self.entries)
         with PostponedInterrupts():
-            gradients = self._take_gradients()
+            gradients, self._has_begun = self._take_gradients(), True
             try:
                 with clean_slate(self.last.modes[INFERENCE]):
                     play(self.entries, self._numbers, values, {*kept}, reopened)
@@ -312,7 +318,7 @@ class Tape:
         held = [
             (owner, gradient)
             for owner in (*owners, *self.holders)
-            if (gradient := owner.grad) is not None
+            if (gradient := getattr(owner, "grad", None)) is not None
             and (type(owner) is kind or type(gradient) is kind)
         ]
         for owner, _ in held:
@@ -337,7 +343,3 @@ class Tape:
 def _give_back(gradients: Iterable[tuple[Tensor, Tensor]]) -> None:
     for owner, gradient in gradients:
         owner.grad = gradient
-
-
-class _InputChanged(WeftError):
-    pass
