@@ -1,18 +1,23 @@
 """A saved step goes on bit for bit as the live one does, in Python and in C, or says why not."""
 
 import collections
+import contextlib
+import copy
 import dataclasses
 import gc
 import json
 import math
 import os
+import random
 import shutil
 import subprocess
 import sys
+import time
 import types
 import weakref
 from pathlib import Path
 
+import numpy
 import pytest
 import safetensors.torch
 import torch
@@ -249,17 +254,17 @@ def test_a_schedule_a_counter_and_carried_tensors_go_on(tmp_path):
     def body(job, x):
         job.calls += 1
         hidden, older = job.memory
-        y = job.net(x + hidden - older) * math.sqrt(job.calls // 2 + job.calls % 3)
+        y = job.net(x + hidden - older) * (job.calls // 2 + job.calls % 3) ** 0.5
         job.memory = y.detach().tanh(), hidden
         job.net.last = y.detach().amax()
         loss = update(job, y.sum()).item()
         job.schedule.step()
-        return {"loss": loss, "more": (math.exp(loss / 99), loss > 0, job.calls), "old": older}
+        return {"loss": loss, "more": (2 ** (loss / 99), loss > 0, job.calls), "old": older}
 
     net = nn.PReLU()
     net.register_buffer("last", torch.zeros(()))
     job = make(body, net, calls=0, memory=(torch.zeros(5, 3), torch.ones(5, 3)))
-    job.schedule = optim.lr_scheduler.CosineAnnealingLR(job.optimizer, 50)
+    job.schedule = optim.lr_scheduler.LinearLR(job.optimizer, 1.0, 0.5, 50)
     for _ in range(3):
         job.step(*batch())
     with pytest.warns(UserWarning, match="branches on `.*last_epoch`"):
@@ -281,11 +286,46 @@ def test_a_branch_that_no_later_call_takes_is_not_warned_of(tmp_path):
     goes_on_alike(job, tmp_path)
 
 
+def test_numbers_that_are_read_from_tensors_or_made_into_them_go_on(tmp_path):
+    def body(job, x):
+        job.calls += 1
+        job.level = job.calls // 4  # The next call leaves it as it is.
+        total = torch.tensor(0.5)
+        total += (job.net(x) * torch.tensor(job.calls / 3).cos() * job.level).sum()
+        loss = update(job, total + job.net(torch.randn(3)).sum())
+        value = float(loss)
+        return {"loss": value, "signs": int(job.signs), "level": job.level}
+
+    job = make(body, calls=0, level=0, signs=torch.tensor(3))
+    job.step(*batch())
+    loaded = goes_on_alike(job, tmp_path, calls=9)
+    assert loaded.named_state()["self.level"] == job.level == 2
+
+
+def test_saving_trains_nothing_and_leaves_no_stand_in(tmp_path):
+    def body(job, x):
+        job.calls += 1
+        setattr(job, "".join(["sc", "ale"]), job.calls * 0.5)
+        return plain(job, F.dropout(x) * job.calls)
+
+    job = make(body, nn.BatchNorm1d(3), optim.Adam, calls=0)
+    job.step(*batch())
+
+    def state():
+        tensors = job.net.state_dict(), job.optimizer.state_dict()["state"], job.net.weight.grad
+        return copy.deepcopy((*tensors, torch.get_rng_state()))
+
+    before = state()
+    job.step.save(tmp_path)
+    assert_same(state(), before)
+    assert repr((job.calls, vars(job)["sc" + "ale".lower()])) == "(1, 0.5)"
+
+
 def test_arithmetic_in_c_is_pythons(tmp_path):
     def body(x, n):
         integers = n // 7, n % 7, -n // 3, abs(n), n**3, math.floor(x), math.ceil(x), round(x)
         floats = x**2, (x * x) ** 0.3, x / 3, n / 7, x % 0.7, torch.sym_max(x, 0.5), x - n * 0.1
-        return *integers, *floats, math.cos(x), math.log(x * x, 3), math.exp(x), x < n
+        return *integers, *floats, x * 0.1 * 3 + 0.7 - 0.2, 2.0**x, x < n
 
     step = weft.compile_step(body)
     for n in (3, 4, 5):
@@ -294,8 +334,8 @@ def test_arithmetic_in_c_is_pythons(tmp_path):
     loaded, numbers = weft.load_step(tmp_path), (torch.rand(200).double() * 99).tolist()
     for x, n in zip([2.5, 3.5, *numbers], range(-101, 101), strict=True):
         assert repr(loaded(x, n)) == repr(step(x, n))
-    with pytest.raises(weft.SavedStepError, match="outside its domain or range"):
-        loaded(1000.0, 3)
+    with pytest.raises(weft.SavedStepError, match="a power with no finite real value"):
+        loaded(2000.0, 3)
 
 
 @dataclasses.dataclass
@@ -488,6 +528,39 @@ def entangles(job, x):
     return plain(job, x)
 
 
+def counting(change):
+    def body(job, x):
+        job.at += 1
+        return plain(job, change(job, x))
+
+    return body
+
+
+def tests_a_float(job, x):
+    loss = float(plain(job, x))
+    if -2 < loss < -1:
+        job.flag = False
+    return loss
+
+
+def catches(job, x):
+    with contextlib.suppress(Exception):
+        x = x if x.sum() > 0 else -x
+    return plain(job, x)
+
+
+def reseeds(job, x):
+    torch.manual_seed(job.at)
+    return plain(job, F.dropout(x))
+
+
+class Twice(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+
+HERE = r"test_saving.py:\d+.*"
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -495,8 +568,25 @@ def entangles(job, x):
         (grows, r"would leave `self.seen` unlike it is now"),
         (lengthens, r"follows `self.at`, which the step changes"),
         (entangles, r"writes to `self.seen`, which may share its memory"),
-        (lambda job, x: plain(job, x[x > 0]), "shape of a tensor depends on the values"),
-        (lambda job, x: (plain(job, x), job.far + 1), "`self.far` is on meta"),
+        (lambda job, x: plain(job, x[x > 0]), HERE + "size or a number depends on the values"),
+        (lambda job, x: (plain(job, x), job.far + 1), HERE + "Tensor on meta"),
+        (counting(lambda job, x: x * math.cos(job.at)), HERE + "`math.cos` takes `self.at`"),
+        (counting(lambda job, x: x * len(torch.ones(job.at))), "follows `self.at`, which the step"),
+        (counting(lambda job, x: x * len(f"{job.at}")), HERE + "differs between two dry runs"),
+        (counting(lambda job, x: F.dropout(x, 1 / job.at)), HERE + "one value of `self.at`"),
+        (lambda job, x: math.exp(plain(job, x).item()), HERE + "takes a tensor's value"),
+        (lambda job, x: plain(job, x) if x.sum() > 0 else None, HERE + "needs the value"),
+        (lambda job, x: plain(job, x).item() > 0 or None, HERE + "needs the value"),
+        (lambda job, x: float(plain(job, x)) / 2, HERE + "can only return `float`"),
+        (lambda job, x: max(float(plain(job, x)), -1.0), HERE + "can only return `float`"),
+        (tests_a_float, HERE + "can only return `float`"),
+        (catches, HERE + "needs the value"),
+        (lambda job, x: plain(job, x * random.random()), HERE + "Python's random numbers"),
+        (lambda job, x: plain(job, x * (time.time() > 0)), HERE + "the clock"),
+        (lambda job, x: plain(job, x * numpy.random.rand()), "NumPy's generator"),
+        (reseeds, HERE + "generator has been seeded"),
+        (lambda job, x: plain(job, x + torch.Tensor([1, 2, 3])), HERE + "is made anew"),
+        (lambda job, x: update(job, Twice.apply(job.net(x)).sum()), HERE + "autograd.Function"),
     ],
 )
 def test_what_a_saved_step_could_not_repeat_is_refused(body, cause, tmp_path):
@@ -510,9 +600,35 @@ def test_what_a_saved_step_could_not_repeat_is_refused(body, cause, tmp_path):
         far=torch.ones(2, device="meta"),
     )
     job.other = torch.ones(2)
+    before, weight = dict(vars(job)), job.net.weight.clone()
     with pytest.raises(weft.SavedStepError, match=cause):
         job.step.save(tmp_path / "step")
     assert not list(tmp_path.iterdir())
+    assert all(getattr(job, name) is value for name, value in before.items())
+    assert_same(job.net.weight, weight)
+    assert type(job.optimizer.param_groups[0]["lr"]) is float
+
+
+def test_a_schedule_that_calls_math_is_refused(tmp_path):
+    def body(job, x):
+        plain(job, x)
+        job.schedule.step()
+
+    job = make(body)
+    job.schedule = optim.lr_scheduler.CosineAnnealingLR(job.optimizer, 50)
+    job.step(*batch())
+    with pytest.raises(weft.SavedStepError, match=HERE + "`math.cos` takes .*last_epoch"):
+        job.step.save(tmp_path)
+
+
+def test_math_on_an_argument_that_has_varied_is_refused(tmp_path):
+    step = weft.compile_step(lambda x: math.log(x, 3))
+    step(2.0)
+    step.save(tmp_path)
+    assert weft.load_step(tmp_path)(2.0) == math.log(2.0, 3)
+    step(3.0)
+    with pytest.raises(weft.SavedStepError, match=HERE + r"`math.cos` takes args\[0\]"):
+        step.save(tmp_path)
 
 
 def test_a_buffer_that_would_stop_following_a_weight_is_refused(tmp_path):

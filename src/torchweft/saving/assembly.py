@@ -35,9 +35,7 @@ class Stage:
 
 
 class Assembly:
-    """`values` are those of the symbols in a call at the sizes to be saved."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self) -> None:
         self.entries = Table()
         self.state: dict[int, Tensor] = {}
         self.descriptors: dict[int, Descriptor] = {}
@@ -47,7 +45,8 @@ class Assembly:
         self.symbols: dict[str, Number] = {}
         self.computed: set[int] = set()
         """The entries that kernels write and that PyTorch never sees."""
-        self.values = _Watched(values)
+        self.values = _Watched()
+        """Those of the symbols in a call at the sizes to be saved."""
         self._statements, self._names = self.check, {"__metadata__"}
         self._last_copies: list[tuple[Window, Window]] = []
         self._first_copies: list[tuple[Window, Window]] = []
@@ -60,7 +59,7 @@ class Assembly:
         """Adds to the state. A name that is taken gets a number."""
         if not isinstance(value, Tensor):
             value = torch.tensor(value, dtype=_NUMBER_TYPES[type(value)], device="cpu")
-        _require_plain(value, name)
+        require_plain(value, name)
         names = itertools.chain([name], (f"{name}.{n}" for n in itertools.count(2)))
         name = next(name for name in names if name not in self._names)
         self._names.add(name)
@@ -74,14 +73,11 @@ class Assembly:
 
     def tensor_argument(self, path: str, like: Tensor, is_written: bool) -> tuple[Reference, int]:
         """Also gives the entry that has the layout which the kernels expect."""
-        _require_plain(like, path)
         given = self._argument(path, like.dtype, like.shape)
         reference = Reference("written" if is_written else "tensor", given)
         wanted = Window(given, (*like.shape,), like.stride())
         if wanted.is_dense:
             return reference, given
-        if wanted.may_overlap:
-            raise Unsavable(f"the elements of {path} overlap. Pass it `.contiguous()`")
         inner = self.allocate(Entry(Role.TEMPORARY, like.dtype, wanted.shape, wanted.strides))
         outside, inside = self.entries.whole(given), self.entries.whole(inner)
         self._first_copies.append((inside, outside))
@@ -196,8 +192,8 @@ class Assembly:
 class _Watched(dict[str, Any]):
     """Notes which symbols sizes were computed from: a saved step must hold those still."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        super().__init__(values)
+    def __init__(self) -> None:
+        super().__init__()
         self.read: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -209,7 +205,7 @@ def _dense_bytes(dtype: torch.dtype, shape: Sequence[int]) -> int:
     return Entry.dense(Role.RESULT, dtype, shape).bytes
 
 
-def _require_plain(tensor: Tensor, name: str) -> None:
+def require_plain(tensor: Tensor, name: str) -> None:
     if tensor.device.type != "cpu":
         raise Unsavable(
             f"`{name}` is on {tensor.device}, and only a step on the CPU can be saved. "

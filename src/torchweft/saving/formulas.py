@@ -1,6 +1,6 @@
 """The host's arithmetic as C.
 
-It is translated from the very Python text that a live step evaluates, so each operation has the
+It is translated from Python text for what a live step evaluates, so each operation has the
 same operands, in the same order, and rounds alike.
 """
 
@@ -52,7 +52,9 @@ def constant(value: float) -> Number:
 
 
 def translate(expr: Any, symbols: Mapping[str, Number]) -> Number:
-    return _translate(ast.parse(python_source(expr), mode="eval").body, symbols)
+    """`expr` may also be Python text."""
+    source = expr if isinstance(expr, str) else python_source(expr)
+    return _translate(ast.parse(source, mode="eval").body, symbols)
 
 
 def _translate(node: ast.expr, symbols: Mapping[str, Number]) -> Number:

@@ -1,4 +1,4 @@
-"""What a trace did to the Python state. Assignments are kept to be made again; all is undone."""
+"""What a call did to the Python state. All of it is undone."""
 
 from __future__ import annotations
 
@@ -11,9 +11,6 @@ from torch import Tensor
 
 from torchweft.capture.snapshot import trees
 from torchweft.capture.snapshot.state import ATOMS, MISSING, Members, Slot, State, is_same
-from torchweft.core.symbolic import SYMBOLIC_TYPES
-
-HANDED_TYPES = (Tensor, *ATOMS, *SYMBOLIC_TYPES)
 
 
 @dataclass
@@ -22,17 +19,13 @@ class Changes:
     """What is inside a container comes before the slot that holds the container."""
     others: list[str] = field(default_factory=list)
     """The paths of the changes that cannot be made again."""
-    starts_optimizer: bool = False
 
 
 def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
-    """`stand_ins` are what some slots held during the trace in place of their values."""
     changes = Changes()
-    for members in state.containers + state.followed:
-        if not has_the_same_members(members):
+    for members in state.containers:
+        if not _has_the_same_members(members):
             changes.others.append(members.path)
-            if any(members.container is optimizer.state for optimizer in state.optimizers):
-                changes.starts_optimizer |= len(members.container) > len(members.before)
             _restore_members(members)
     for members in state.namespaces:
         for name in members.added():
@@ -59,7 +52,7 @@ def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
             array[...] = type(array)(array.shape, array.dtype, content)
     for cache, misses in state.caches:
         if cache.cache_info().misses != misses:
-            cache.cache_clear()  # It may have kept a fake.
+            cache.cache_clear()  # It may have kept a tensor or a stand-in of the call.
     return changes
 
 
@@ -76,7 +69,7 @@ def _restore_members(members: Members) -> None:
 def _can_be_made_again(value: Any, state: State) -> bool:
     """A copy would not do for a container that existed before: others may hold it too."""
     if (found := trees.children_of(value)) is None:
-        return isinstance(value, HANDED_TYPES)
+        return isinstance(value, (Tensor, *ATOMS))
     is_new = isinstance(value, tuple) or not state.has_reached(value)
     is_plain = type(value) in (list, dict) or isinstance(value, tuple)
     return (
@@ -87,7 +80,7 @@ def _can_be_made_again(value: Any, state: State) -> bool:
     )
 
 
-def has_the_same_members(members: Members) -> bool:
+def _has_the_same_members(members: Members) -> bool:
     if len(members.container) != len(members.before):
         return False
     is_keyed = isinstance(members.container, dict | set)

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -17,8 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.capture import subclasses
 from torchweft.capture.recorder import tensors_in
-from torchweft.capture.snapshot.changes import undo
-from torchweft.capture.snapshot.state import State
+from torchweft.capture.snapshot.changes import Changes, undo
+from torchweft.capture.snapshot.state import Slot, State
 from torchweft.core import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import is_plain
@@ -67,7 +67,7 @@ class Snapshot(State):
     """It learns what to keep, just in time, from a run of the call under `watching`."""
 
     def __init__(self, roots: Iterable[tuple[Any, str]]) -> None:
-        super().__init__(lambda slot, optimizers: False)
+        super().__init__()
         self.kept: dict[str, _Kept] = {}
         self._copies = WeakIdKeyDictionary()
         self._rewinds: list[Callable[[], Any]] = [
@@ -106,17 +106,22 @@ class Snapshot(State):
 
     def rewind(self) -> dict[str, Tensor]:
         """Restores everything. Gives the tensors that had been assigned, by name."""
-        results = {}
+        return {
+            slot.path + (f"[{n}]" if tensor is not value else ""): tensor
+            for slot, value in self.undo({}).assignments
+            for n, tensor in enumerate(tensors_in(value))
+        }
+
+    def undo(self, stand_ins: Mapping[Slot, Any]) -> Changes:
+        """As `rewind`. `stand_ins` are what some slots were given in place of their values."""
         # Dynamo keeps its compiled code among the user's globals.
         self.namespaces = [x for x in self.namespaces if "__builtins__" not in x.container]
-        for slot, value in undo(self, {}).assignments:
-            for n, tensor in enumerate(tensors_in(value)):
-                results[slot.path + (f"[{n}]" if tensor is not value else "")] = tensor
+        changes = undo(self, stand_ins)
         for kept in self.kept.values():
             kept.restore()
         for rewind in self._rewinds:
             rewind()
-        return results
+        return changes
 
     def _open(self, value: Any, path: str) -> None:
         is_compiler = type(value).__module__.startswith(("torchweft.", "torch._dynamo."))

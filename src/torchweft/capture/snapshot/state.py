@@ -31,7 +31,6 @@ _REGISTRIES = ("._modules", "._parameters", "._buffers")
 # Code that mentions one of these may reach an attribute that it does not name.
 _REFLECTION = frozenset(("vars", "__dict__", "attrgetter"))
 _ANY_NAME = "*any name*"
-_LONGEST_RECORD = 32
 _OPAQUE = ("logging.", "threading.", "_thread.", "typing.", "torch._ops.", "torch._library.")
 _TENSOR_ATTRIBUTES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
@@ -44,24 +43,12 @@ def read_attribute(owner: Any, name: str) -> Any:
 
 
 def is_same(old: Any, new: Any) -> bool:
-    """Whether a trace could not tell the two apart."""
+    """Whether a step could not tell the two apart."""
     if old is new or type(old) is not type(new):
         return old is new
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(is_same, old, new))
     return isinstance(old, ATOMS) and repr(old) == repr(new)
-
-
-def is_record(value: Any) -> bool:
-    """Whether it is a short container of data, such as the state of a recurrent layer."""
-    if type(value) is dict and all(isinstance(key, ATOMS) for key in value):
-        value = list(value.values())
-    return (
-        (type(value) is list or isinstance(value, tuple))
-        and len(value) <= _LONGEST_RECORD
-        and not any(isinstance(item, torch.nn.Parameter) for item in value)
-        and all(isinstance(item, (Tensor, *ATOMS)) or is_record(item) for item in value)
-    )
 
 
 @dataclass(eq=False)
@@ -75,13 +62,6 @@ class Slot:
     value: Any
     owner: Any = None
     """Whose namespace the holder is. That of a class is written through the class."""
-
-    @property
-    def identity(self) -> tuple[Any, Any]:
-        if isinstance(self.holder, Contents):
-            return self.holder.slot.identity, self.key
-        place = self.owner if isinstance(self.owner, type) else self.holder
-        return id(place), (id(self.key) if isinstance(self.key, Tensor) else self.key)
 
     def read(self) -> Any:
         if self.is_attribute:
@@ -104,32 +84,6 @@ class Slot:
             (setattr if is_attribute else operator.setitem)(target, self.key, value)
 
 
-class Contents:
-    """The items of whichever container a slot holds, so long as it has the first one's form."""
-
-    FORM = object()
-    """The key of whether it has."""
-
-    def __init__(self, slot: Slot) -> None:
-        self.slot, self._form = slot, self._form_of(slot.value)
-
-    @staticmethod
-    def _form_of(value: Any) -> Any:
-        size = len(value) if isinstance(value, list | tuple) else None
-        return type(value), list(value) if isinstance(value, dict) else size
-
-    def get(self, key: Any, default: Any = MISSING) -> Any:
-        container = self.slot.read()
-        if self._form_of(container) != self._form:
-            return default
-        return True if key is self.FORM else container[key]
-
-    __getitem__ = get
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.slot.read()[key] = value
-
-
 @dataclass(eq=False)
 class Members:
     """A container and what iterating over it gave. Of a namespace, only named members count."""
@@ -146,26 +100,18 @@ class Members:
 
 
 class State:
-    """`substitute(slot, optimizers)` may put a stand-in in a slot when it is first seen.
-
-    It says whether to follow the slot to whichever container it holds.
-    """
-
-    def __init__(self, substitute: Callable[[Slot, list[torch.optim.Optimizer]], bool]) -> None:
+    def __init__(self) -> None:
         self.slots: list[Slot] = []
         self.containers: list[Members] = []
-        self.followed: list[Members] = []
         self.namespaces: list[Members] = []
         self.tensors: dict[int, tuple[Tensor, str]] = {}
         self.data: list[tuple[Tensor, str, Tensor | None]] = []
         """The tensors that need no gradient, each with the one that it has all the same."""
-        self.in_tuples: set[int] = set()
         self.arrays: list[tuple[Any, str, bytes]] = []
         self.caches: list[tuple[Any, int]] = []
         """Each `functools.cache`, and how many results it had computed."""
         self.optimizers: list[torch.optim.Optimizer] = []
         self.names: set[str] = set()
-        self._substitute = substitute
         self._reached: dict[int, Any] = {}
         self._unnamed: dict[str, list[Callable[[str], None]]] = defaultdict(list)
         self._globals: set[tuple[int, str]] = set()
@@ -194,7 +140,7 @@ class State:
         return [m.owner for m in self.namespaces if isinstance(m.owner, torch.nn.Module)]
 
     def has_reached(self, value: Any) -> bool:
-        return id(value) in self._reached or any(m.container is value for m in self.followed)
+        return id(value) in self._reached
 
     def _drain(self) -> None:
         while self._pending:
@@ -211,26 +157,17 @@ class State:
             for watch in self._unnamed.pop(name, ()):
                 watch(name)
 
-    def _slot(
+    def _slot(self, holder: Any, key: Any, is_attribute: bool, path: str) -> None:
+        self._pending.append((self._note(holder, key, is_attribute, path).value, path))
+
+    def _note(
         self, holder: Any, key: Any, is_attribute: bool, path: str, owner: Any = None
-    ) -> None:
+    ) -> Slot:
         if len(self.slots) >= MOST_SLOTS:
             raise Untraceable(f"the step can reach more than {MOST_SLOTS:,} values, through {path}")
-        slot = Slot(holder, key, is_attribute, path, None, owner)
+        self.slots.append(slot := Slot(holder, key, is_attribute, path, None, owner))
         slot.value = slot.read()
-        self.slots.append(slot)
-        if self._substitute(slot, self.optimizers):
-            self._follow(slot)
-        else:
-            self._pending.append((slot.value, path))
-
-    def _follow(self, slot: Slot) -> None:
-        contents, container = Contents(slot), slot.value
-        if not isinstance(container, tuple):
-            self.followed.append(Members(container, slot.path, list(container)))
-        self._slot(contents, Contents.FORM, False, slot.path)
-        for key in list(container) if isinstance(container, dict) else range(len(container)):
-            self._slot(contents, key, False, f"{slot.path}[{key!r}]")
+        return slot
 
     def _open(self, value: Any, path: str) -> None:
         if isinstance(value, Tensor):
@@ -243,7 +180,6 @@ class State:
                 self._open_namespace(value, vars(value), path)
         elif isinstance(value, tuple | frozenset):
             self._pending += ((item, f"{path}[{n}]") for n, item in enumerate(value))
-            self.in_tuples.update(map(id, value))
         elif isinstance(value, list | deque | set | dict):
             self._open_container(value, path)
         elif isinstance(value, types.FunctionType):
@@ -329,7 +265,12 @@ class State:
             self._reached[id(namespace)] = namespace
             self.namespaces.append(Members(namespace, f"{path}.", list(namespace), owner))
 
-        watched = set()
+        # `setattr` can assign to an attribute of an instance under a name that no code spells.
+        names, watched = list(namespace), set()
+        noted = {
+            name: self._note(namespace, name, False, f"{path}.{name}", owner)
+            for name in (() if isinstance(owner, type | types.ModuleType) else names)
+        }
 
         def watch(name: str) -> None:
             if name in watched or (id(namespace), name) in self._globals:
@@ -337,14 +278,14 @@ class State:
             watched.add(name)
             if isinstance(owner, types.ModuleType):
                 self._globals.add((id(namespace), name))
-            self._slot(namespace, name, False, f"{path}.{name}", owner)
+            slot = noted.get(name) or self._note(namespace, name, False, f"{path}.{name}", owner)
+            self._pending.append((slot.value, slot.path))
 
         def watch_all(_: str) -> None:
             for name in names:
                 if not name.endswith(_FOR_CHECKPOINTS):
                     watch(name)
 
-        names = list(namespace)
         for name in names:
             if name in self.names or _is_used_unnamed(owner, name, namespace[name]):
                 watch(name)

@@ -25,15 +25,6 @@ def paths(structure: trees.Structure, path: str) -> Iterator[str]:
         yield from paths(child, f"{path}.{key}" if is_field else f"{path}[{key!r}]")
 
 
-def identities(structure: trees.Structure, identity: Any) -> Iterator[Any]:
-    """Those of the slots that the leaves have, when their container is followed."""
-    if structure is None:
-        yield identity
-        return
-    for key, child in _children(structure):
-        yield from identities(child, (identity, key))
-
-
 def plain_tree(structure: trees.Structure, leaves: Iterator[Any]) -> Any:
     """In containers that need none of the user's classes."""
     if structure is None:
@@ -44,3 +35,8 @@ def plain_tree(structure: trees.Structure, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, list):
         return list(items.values())
     return Record(items) if dataclasses.is_dataclass(kind) else items
+
+
+def argument_paths(structure: trees.Structure) -> list[str]:
+    assert structure is not None
+    return [*paths(structure[2][0], "args"), *paths(structure[2][1], "kwargs")]

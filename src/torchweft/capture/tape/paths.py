@@ -130,6 +130,11 @@ class Paths:
             return None
         return made, values
 
+    def symbols_for(self, last: Entry, numbers: Numbers) -> dict[Entry, set[int]] | None:
+        """`Program.symbols_for`, of the first that fits a tape which ends at `last`."""
+        programs = self._endings[last].programs if last in self._endings else ()
+        return next(filter(None, (program.symbols_for(numbers) for program in programs)), None)
+
     def is_worth_compiling(self, last: Entry) -> bool:
         return last in self._endings and self._endings[last].work >= HEAVY
 

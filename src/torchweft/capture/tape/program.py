@@ -238,6 +238,15 @@ class Program:
         except (ArithmeticError, ValueError):
             return None  # A formula on a branch that this call does not take.
 
+    def symbols_for(self, numbers: Numbers) -> dict[Entry, set[int]] | None:
+        """If it fits these, the places among each entry's numbers that it takes as inputs."""
+        if not self._pattern.fits(numbers, {}):
+            return None
+        return {
+            entry: {n for n, x in enumerate(own) if isinstance(first_spelling(x), sympy.Basic)}
+            for entry, own in zip(self.entries, self._numbers, strict=True)
+        }
+
     def why_not(self, call: Call, numbers: Numbers) -> str:
         """For a call that `bind` refuses."""
         if not self._held.issuperset(call.live):

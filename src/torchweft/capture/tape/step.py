@@ -12,6 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchweft.capture.standalone.last_call import LastCall
+from torchweft.capture.standalone.saving import save
 from torchweft.capture.tape import modules, pending
 from torchweft.capture.tape.handlers import HANDLERS
 from torchweft.capture.tape.overrides import ModuleOverride, OptimizerOverride, Override
@@ -45,6 +47,7 @@ class CompiledStep:
             *(OptimizerOverride(session, optimizer) for optimizer in optimizers.values()),
         ]
         self._tensors = {id(owner) for owner in owners if isinstance(owner, Tensor)}
+        self._last_call = LastCall(self._modules)
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -60,6 +63,7 @@ class CompiledStep:
         return autocasting(dtype, lambda module: id(module) in cast)
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._last_call.note(args, kwargs)
         # Inside another step, its calls join that one's tape.
         if self._session.has_given_up or private.has_function_mode(Session):
             return self._step(*args, **kwargs)
@@ -94,7 +98,12 @@ class CompiledStep:
         self._session.finish(may_compile)
 
     def save(self, folder: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError
+        """Writes the step and its state for `load_step`, and trains nothing.
+
+        It is saved for arguments like those of its last call, or like those that are given.
+        """
+        with self._lock, self._autocasting():
+            save(folder, self._step, self._owners, self._session, self._last_call, (args, kwargs))
 
 
 def _batch(values: Iterable[Any]) -> Iterator[Tensor]:
