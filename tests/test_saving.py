@@ -292,7 +292,7 @@ def test_numbers_that_are_read_from_tensors_or_made_into_them_go_on(tmp_path):
         job.level = job.calls // 4  # The next call leaves it as it is.
         total = torch.tensor(0.5)
         total += (job.net(x) * torch.tensor(job.calls / 3).cos() * job.level).sum()
-        loss = update(job, total + job.net(torch.randn(3)).sum())
+        loss = update(job, total + job.net(F.dropout(torch.randn(3), 0.5 / job.calls)).sum())
         value = float(loss)
         return {"loss": value, "signs": int(job.signs), "level": job.level}
 
@@ -401,7 +401,7 @@ def test_a_step_keeps_no_batch_alive():
 def test_fallbacks_run_in_pytorch_with_the_steps_own_generator(tmp_path):
     def body(job, x):
         y = torch.fft.rfft(job.net(x + torch.poisson(x.abs()))).abs().sort(descending=True)[0]
-        return update(job, (y[:, 1:] * x.max().item()).sum())
+        return update(job, (y[:, 1:] * x.max()).sum())
 
     job = trained(body)
     assert len(weft.explain(job.step).fallbacks) > 2
@@ -536,7 +536,7 @@ def counting(change):
     return body
 
 
-def tests_a_float(job, x):
+def compares_a_float(job, x):
     loss = float(plain(job, x))
     if -2 < loss < -1:
         job.flag = False
@@ -573,13 +573,14 @@ HERE = r"test_saving.py:\d+.*"
         (counting(lambda job, x: x * math.cos(job.at)), HERE + "`math.cos` takes `self.at`"),
         (counting(lambda job, x: x * len(torch.ones(job.at))), "follows `self.at`, which the step"),
         (counting(lambda job, x: x * len(f"{job.at}")), HERE + "differs between two dry runs"),
-        (counting(lambda job, x: F.dropout(x, 1 / job.at)), HERE + "one value of `self.at`"),
+        (counting(lambda job, x: x.cumsum(job.at % 2)), HERE + "one value of `self.at`"),
         (lambda job, x: math.exp(plain(job, x).item()), HERE + "takes a tensor's value"),
         (lambda job, x: plain(job, x) if x.sum() > 0 else None, HERE + "needs the value"),
         (lambda job, x: plain(job, x).item() > 0 or None, HERE + "needs the value"),
         (lambda job, x: float(plain(job, x)) / 2, HERE + "can only return `float`"),
         (lambda job, x: max(float(plain(job, x)), -1.0), HERE + "can only return `float`"),
-        (tests_a_float, HERE + "can only return `float`"),
+        (lambda job, x: plain(job, x * x.max().item()), HERE + "Give it the tensor"),
+        (compares_a_float, HERE + "can only return `float`"),
         (catches, HERE + "needs the value"),
         (lambda job, x: plain(job, x * random.random()), HERE + "Python's random numbers"),
         (lambda job, x: plain(job, x * (time.time() > 0)), HERE + "the clock"),

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.capture import subclasses
+from torchweft.capture.origins import Author, author_of_file
 from torchweft.capture.recorder import tensors_in
 from torchweft.capture.snapshot.changes import Changes, undo
 from torchweft.capture.snapshot.state import Slot, State
@@ -83,15 +84,23 @@ class Snapshot(State):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        seen = set()
+        seen, failures = set(), list[Untraceable]()
 
         def hear(frame: FrameType, event: str, _: Any) -> None:
             if event == "call" and (key := (frame.f_code, id(frame.f_globals))) not in seen:
                 seen.add(key)
-                self.about_to_run(frame.f_code, frame.f_globals)
+                try:
+                    self.about_to_run(frame.f_code, frame.f_globals)
+                except Untraceable as failure:
+                    failures.append(failure)
+                    # Any other frame may be one that removes the mode below.
+                    if author_of_file(frame.f_code.co_filename) is Author.USER:
+                        raise
 
         with _Operands(self), listening(hear):
             yield
+        for failure in failures:
+            raise failure
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether its memory is kept, and it can get no gradient of its own."""
@@ -124,7 +133,7 @@ class Snapshot(State):
         return changes
 
     def _open(self, value: Any, path: str) -> None:
-        is_compiler = type(value).__module__.startswith(("torchweft.", "torch._dynamo."))
+        is_compiler = str(type(value).__module__).startswith(("torchweft.", "torch._dynamo."))
         if isinstance(value, torch.Generator):
             self._rewinds.append(functools.partial(value.set_state, value.get_state()))
         elif torch.nn.parameter.is_lazy(value):

@@ -48,7 +48,7 @@ def is_same(old: Any, new: Any) -> bool:
         return old is new
     if isinstance(old, tuple):
         return len(old) == len(new) and all(map(is_same, old, new))
-    return isinstance(old, ATOMS) and repr(old) == repr(new)
+    return issubclass(type(old), ATOMS) and repr(old) == repr(new)
 
 
 @dataclass(eq=False)
@@ -240,8 +240,8 @@ class State:
             raise Untraceable(
                 f"the step can advance the iterator `{path}`. Pass its items as arguments"
             )
-        if kind.__module__.startswith("numpy.random"):
-            raise Untraceable(f"the step draws from `{path}`. Use PyTorch's random numbers")
+        if str(kind.__module__).startswith("numpy.random"):
+            raise Untraceable("the step draws from NumPy's generator. Use PyTorch's random numbers")
         if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray):
             self.arrays.append((value, path, value.tobytes()))
             return

@@ -21,7 +21,7 @@ def children_of(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
         return tuple(value.keys()), list(value.values())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = tuple(field.name for field in dataclasses.fields(value))
-        return names, [getattr(value, name) for name in names]
+        return names, [getattr(value, name, None) for name in names]
     return None
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,22 @@ from torchweft.core import private
 from torchweft.core.errors import Unsavable
 
 _FORGOTTEN = object()
+_MOST_ITEMS, _MOST_LEVELS = 256, 6
+
+
+def _is_small(values: Iterable[Any], levels: int = _MOST_LEVELS) -> bool:
+    """An argument may be a whole data set, or hold itself."""
+    for value in values:
+        if type(value) is Tensor or isinstance(value, ATOMS):
+            continue
+        if isinstance(value, tuple | list | dict | UserDict) and len(value) > _MOST_ITEMS:
+            return False
+        keys, children = trees.children_of(value) or ((), ())
+        if not (levels and all(isinstance(key, ATOMS) for key in keys)):
+            return False
+        if not _is_small(children, levels - 1):
+            return False
+    return True
 
 
 def _without_data(leaf: Any) -> Any:
@@ -43,7 +60,7 @@ def _without_data(leaf: Any) -> Any:
 def _made_up(leaf: Any) -> Any:
     if (type(leaf) is weakref.ref and (leaf := leaf()) is None) or leaf is _FORGOTTEN:
         raise Unsavable(
-            "an argument of its last call was of a kind that the step does not remember. "
+            "an argument of its last call was too large to remember, or is gone. "
             "Pass the arguments to `save`, after the folder"
         )
     if type(leaf) is not tuple:
@@ -64,6 +81,8 @@ class LastCall:
         self._modules = [module for root in roots for module in root.modules()]
 
     def note(self, args: Any, kwargs: Any) -> None:
+        if not (_is_small(args) and _is_small(kwargs.values())):
+            args, kwargs = (_FORGOTTEN,), {}
         structure, leaves = trees.flatten_call(args, kwargs)
         if structure != self.structure:
             self.structure, self.varying = structure, set()

@@ -37,6 +37,7 @@ class SavedProgram(Program):
             session.stand_ins,
             Call(tape.entries, numbers, tape.slots.tensors, live),
         )
+        self._literals = {*map(tape.slots.by_id.get, session.literals)}
         self.sizes: set[str] = set()
         """The symbols that a shape follows. The step's Python has seen it as a constant."""
         for entry, place in self._stand_ins:
@@ -92,8 +93,11 @@ class SavedProgram(Program):
         return result
 
     def _results(self, tensors: list[Any], before: dict[int, Any]) -> list[Tensor]:
-        if any(tensors[slot].grad_fn is not node for slot, node in before.items()):
-            raise Unsavable("it writes a value that needs a gradient into its state. Detach it")
+        for slot in (slot for slot, node in before.items() if tensors[slot].grad_fn is not node):
+            if slot not in self._literals:
+                raise Unsavable("it writes a value that needs a gradient into its state. Detach it")
+            tensors[slot].detach_()
+            before[slot] = None
         for slot in self.outputs:
             tensors[slot] = tensors[slot].detach()
         return super()._results(tensors, before)

@@ -25,7 +25,8 @@ def is_only_returned(frame: FrameType | None, outermost: CodeType) -> bool:
 
 def _reaches_return(code: list[dis.Instruction], offset: int) -> bool:
     """It may pass through a local variable that is read once."""
-    rest = [step for step in code if step.offset > offset]
+    current = [step for step in code if step.offset <= offset][-1]
+    rest = code[code.index(current) + 1 + (current.opname == "PRECALL") :]
     if rest[0].opname == "STORE_FAST":
         name = rest[0].argval
         uses = [

@@ -114,7 +114,7 @@ def _show(live: Session, plain: DryRun, run: DryRun) -> bool:
     """
     if not plain.entries or live.has_given_up:
         return False
-    plain.session.tape.run(may_compile=False, is_whole=True)
+    plain.session.tape.run(may_compile=False, is_whole=True, is_last=False)
     (sight,) = plain.entries[-1].guides
     assert isinstance(sight, Sight)
     entries, is_new = [live.paths.root], False

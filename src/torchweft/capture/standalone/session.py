@@ -159,7 +159,7 @@ class _OptimizerOverride(OptimizerOverride):
 
     def _as_one_entry(self, optimizer: Optimizer) -> None:
         session, groups = self._session, optimizer.param_groups
-        settings = [{k: x for k, x in g.items() if k in optimizer.defaults} for g in groups]
+        settings = [{name: g[name] for name in optimizer.defaults if name in g} for g in groups]
         try:
             for group, own in zip(groups, settings, strict=True):
                 group.update(tree_map(_setting, own))
@@ -169,8 +169,13 @@ class _OptimizerOverride(OptimizerOverride):
             for group, own in zip(groups, settings, strict=True):
                 group.update(own)
         entry, place = session.tape.last, 0
-        marks = tree_leaves([[mark for _, mark in group.settings] for group in entry.func.groups])
-        for mark, value in zip(marks, tree_leaves(settings), strict=True):
+        pairs = (
+            pair
+            for (marks, _), own in zip(entry.func.groups, settings, strict=True)
+            for name, mark in marks
+            for pair in zip(tree_leaves(mark), tree_leaves(own.get(name)), strict=True)
+        )
+        for mark, value in pairs:
             is_input = type(mark) is str and not isinstance(value, str | Tensor)
             if isinstance(value, StandIn) and is_input and not value.is_late:
                 session.stand_ins[entry, place] = value
