@@ -1,0 +1,1 @@
+"""Random training steps with ordinary Python in them, for `compile_step` and `training()`."""
