@@ -73,6 +73,7 @@ conformance: $(INSTALLED)
 
 fuzz: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m programs --count 1000 $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m programs.steps --count 2000 $(ARGS) $(STEP_ARGS)
 
 # Kernels form addresses for lanes they never touch, and cast out-of-range floats as eager does.
 SANITIZERS := -g -fsanitize=address,undefined -fno-sanitize=pointer-overflow,float-cast-overflow \

@@ -9,6 +9,12 @@ from programs import __main__ as command
 from programs.compare import check_program
 from programs.draft import PRELUDE
 from programs.generate import draw_program
+from programs.steps import __main__ as step_command
+from programs.steps.compare import Verdict, check_step
+from programs.steps.generate import draw_step
+from programs.steps.shrink import shrink
+
+import torchweft
 
 EXAMPLE = f"""{PRELUDE}
 INPUTS = [Input(((5, 7),), torch.float32, "transposed", False, "leaf", 0)]
@@ -86,3 +92,85 @@ def test_the_comparison_catches_a_miscompile(monkeypatch, miscompile, complaint)
     monkeypatch.setattr(torch, "compile", lambda run, **_: lambda x: miscompile(run, x))
     with pytest.raises(AssertionError, match=complaint):
         check_program(EXAMPLE, "broken")
+
+
+STEP_SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, 8))]
+NEVER_REPEATS = 3  # It adds a hook on each call, so no path is seen twice.
+
+
+@pytest.mark.parametrize("seed", STEP_SEEDS)
+def test_a_random_step_does_the_same_as_eager(seed):
+    source = draw_step(seed)
+    print(source)
+    assert check_step(source) == Verdict(is_compiled=seed != NEVER_REPEATS, is_refused=False)
+
+
+def test_a_seed_names_one_step():
+    assert draw_step(3) == draw_step(3) != draw_step(4)
+
+
+@pytest.fixture(scope="module")
+def example_step():
+    head = draw_step(0).partition("def step(")[0]
+    return f"""{head}
+ENTRY, CALLS, ROWS, WATCHED_EVERY = "compile_step", [0, 1], [3, 3], 1
+
+def step(x, labels, i):
+    a = head(x)
+    say("forward")
+    a.square().mean().backward()
+    say("backward")
+    optimizers[-1].step()
+    return a, x[1:]
+"""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [
+        ("return a,", "return a * 1.000001,", "'state.held.1.0'"),
+        ("return a,", "return a.detach(),", "kind of state.held.1.0"),
+        ("x[1:]", "x[1:].clone()", "state.held.1.1 shares memory with"),
+        ('say("forward")', 'say("backward")', "say at line"),
+        ("optimizers[-1].step()", "optimizers[-1].step(); head.bias.grad = None", "names"),
+        ("optimizers[-1].step()", "optimizers[-1].step(); head.bias.data += 1e-6", "head.bias'"),
+        ("optimizers[-1].step()", "optimizers[-1].step(); torch.rand(1)", "a random number"),
+        ("optimizers[-1].step()", "raise Skip", "raised"),
+    ],
+)
+def test_the_comparison_catches_a_wrong_step(monkeypatch, example_step, right, wrong, complaint):
+    def miscompile(step, *_, **__):
+        changed = example_step.replace(right, wrong)
+        start = changed.index("def step(")
+        source = "\n" * changed.count("\n", 0, start) + changed[start:]
+        exec(compile(source, step.__code__.co_filename, "exec"), step.__globals__)
+        return step.__globals__["step"]
+
+    monkeypatch.setattr(torchweft, "compile_step", miscompile)
+    with pytest.raises(AssertionError, match=complaint):
+        check_step(example_step)
+
+
+def test_shrinking_keeps_only_what_the_failure_needs(example_step):
+    smaller = shrink(example_step, lambda source: "head(x)" in source and "backward()" in source)
+    assert smaller.endswith("i):\n    a = head(x)\n    a.square().mean().backward()\n")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "status", "last_line"),
+    [
+        (Verdict(is_compiled=True, is_refused=False), 0, "2 of those ran compiled"),
+        (Verdict(is_compiled=False, is_refused=False), 1, "too few ran compiled"),
+        ("a difference", 1, "failing seeds: 5 6"),
+    ],
+)
+def test_the_command_for_steps_fails_unless_they_compile_and_agree(
+    outcome, status, last_line, monkeypatch, capsys
+):
+    monkeypatch.setattr(sys, "argv", ["steps", "--count=2", "--first=5", "--workers=2"])
+    monkeypatch.setattr(step_command, "draw_step", str)
+    monkeypatch.setattr(step_command, "check_step", lambda source: outcome)
+    monkeypatch.setattr(step_command, "faulthandler", mock.Mock())
+    monkeypatch.setattr(command.Worker, "call", lambda _, function, *args: function(*args))
+    assert step_command.main() == status
+    assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)

@@ -4,9 +4,11 @@ import itertools
 import math
 import re
 from typing import NamedTuple
+from unittest import mock
 
 from programs.steps.observe import FILE, Run
 from torchweft import CaptureError
+from torchweft.capture.tape.program import Program
 
 TOLERANCE = 1e-8
 _LATE_GRADIENT = re.compile(rf"{FILE}:(\d+).*the gradient of an intermediate tensor is asked for")
@@ -14,14 +16,23 @@ _LATE_GRADIENT = re.compile(rf"{FILE}:(\d+).*the gradient of an intermediate ten
 
 class Verdict(NamedTuple):
     is_compiled: bool
-    """Whether a whole call of the step had its work done by compiled programs."""
+    """Whether compiled programs gave results more than once."""
     is_refused: bool
     """Whether the comparison ended early, at the one `CaptureError` that is meant."""
 
 
 def check_step(source):
     """Raises AssertionError at the first thing that differs."""
-    eager, ours = Run(source, compiled=False), Run(source, compiled=True)
+    eager, run_program, program_runs = Run(source, compiled=False), Program.__call__, 0
+
+    def counted(*args, **kwargs):
+        nonlocal program_runs
+        results = run_program(*args, **kwargs)
+        program_runs += 1
+        return results
+
+    with mock.patch.object(Program, "__call__", counted):
+        ours = Run(source, compiled=True)
     refused = [call for call, *error in ours.errors if _is_late_gradient(source, call, *error)]
     for expected, actual in itertools.zip_longest(eager.events, ours.events):
         if refused and actual and actual[:2] == (refused[0], "raised"):
@@ -30,7 +41,7 @@ def check_step(source):
             call = (actual or expected).call
             errors = [f"\n{kind.__name__}: {text}" for n, kind, text in ours.errors if n == call]
             raise AssertionError(f"call {call}:\neager {expected}\nWeft  {actual}{''.join(errors)}")
-    return Verdict(bool(ours.report.kernels and ours.report.kernel_share), bool(refused))
+    return Verdict(program_runs > 1, bool(refused))
 
 
 def _is_late_gradient(source, call, kind, text):

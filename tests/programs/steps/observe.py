@@ -27,7 +27,7 @@ class Run:
     """In float64, so that a small error stands out from rounding."""
 
     def __init__(self, source, compiled, **overrides):
-        self.events, self.errors, self.report = [], [], None
+        self.events, self.errors = [], []
         self._call, self._held = 0, []
         self._scope = scope = {"say": self._say, "see": self._see, "hold": self._hold}
         with default_dtype(torch.float64), warnings.catch_warnings(action="ignore"):
@@ -42,10 +42,10 @@ class Run:
         scope, context = self._scope, contextlib.nullcontext()
         step, options = scope["step"], scope["OPTIONS"]
         if compiled and scope["ENTRY"] == "training":
-            context = subject = torchweft.training(**options)
+            context = torchweft.training(**options)
         elif compiled:
             state = scope["net"], scope["head"], *scope["optimizers"]
-            step = subject = torchweft.compile_step(step, *state, **options)
+            step = torchweft.compile_step(step, *state, **options)
         with context:
             for self._call, (i, rows) in enumerate(zip(scope["CALLS"], scope["ROWS"], strict=True)):
                 self._one_call(step, rows, i)
@@ -53,7 +53,6 @@ class Run:
                     self._watch()
         self._log("modes left", torch._C._len_torch_function_stack())
         self._log("gradients are on", torch.is_grad_enabled())
-        self.report = torchweft.explain(subject) if compiled else None
 
     def _one_call(self, step, rows, i):
         x, labels = batch(rows, i)
