@@ -1,4 +1,4 @@
-"""Train a classifier on several ranks, with the all-reduces inside the compiled step.
+"""Train a classifier on several ranks, with DistributedDataParallel in a compiled step.
 
 torchrun --standalone --nproc-per-node=2 examples/distributed.py
 """
