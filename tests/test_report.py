@@ -1,5 +1,6 @@
 """What `explain` prints and saves, the warning, and the progress line."""
 
+import copy
 import dataclasses
 import inspect
 import io
@@ -11,13 +12,16 @@ import threading
 import warnings
 from html import unescape
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
 import torchweft as weft
-from torchweft.core.records import Compilation, Remark
+from torchweft.capture.backend import backend
+from torchweft.core.records import Compilation, GraphRecord, Remark
 from torchweft.report.report import Report
 
 
@@ -105,6 +109,77 @@ def test_a_step_reports_where_it_starts_and_its_memory():
     assert line_of(step, "model(x)") in row_with(report, "the second sight")
     gradients = 4 * sum(p.numel() for p in model.parameters())
     assert float(re.search(r"memory: (\S+) KiB live", str(report))[1]) * 1024 >= gradients
+
+
+def test_a_steps_cuts_and_gain_are_on_the_screen_and_the_page(tmp_path):
+    model = nn.Linear(8, 8)
+
+    def step(x):
+        if (loss := model(x).sum()).item():
+            loss.backward()
+
+    compiled = weft.compile_step(step, model)
+    for _ in range(4):
+        compiled(torch.ones(4, 8))
+    report = weft.explain(compiled)
+    assert line_of(step, "item()") in report.cuts[0] and "`item`" in row_with(report, "needs")
+    assert 0 < report.kernel_share < 1 and report.speedup > 0 and report.compile_seconds > 0
+    report.save_html(page := tmp_path / "page.html")
+    shown = unescape(page.read_text())
+    assert all(x in shown for x in ("<dt>cuts", "`item` needs", row_with(report, "speed: ")))
+
+
+@pytest.mark.parametrize("door", ["compile", "in place", "torch.compile"])
+def test_the_backend_reports_its_gain_and_leaves_no_trace(door):
+    class Net(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)))
+
+    compiled = model = Net(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())
+    if door == "in place":
+        model.compile(backend=backend)
+    else:
+        compiled = (
+            weft.compile(model) if door == "compile" else torch.compile(model, backend=backend)
+        )
+    for _ in range(5):
+        compiled(torch.randn(4, 8)).sum().backward()
+
+    def state():
+        return copy.deepcopy([model.state_dict(), model[0].weight.grad, torch.get_rng_state()])
+
+    before, report = state(), weft.explain(None if door == "torch.compile" else compiled)
+    assert 0 < report.kernel_share < 1 and report.speedup > 0 and report.compile_seconds > 0
+    assert (report.repaid_at is not None) == (report.speedup > 1)
+    assert "made-up data" in row_with(report, "speed: ")
+    assert_close(state(), before, rtol=0, atol=0)
+
+
+def test_a_graph_with_the_users_code_in_it_is_not_run_for_the_gain():
+    seen = []
+
+    @torch.library.custom_op("report::noted", mutates_args=())
+    def noted(x: torch.Tensor) -> torch.Tensor:
+        seen.append(1)
+        return x + 1
+
+    noted.register_fake(torch.empty_like)
+    compiled = weft.compile(lambda x: noted(x).sin())
+    for _ in range(5):
+        compiled(torch.ones(3))
+    report = weft.explain(compiled)
+    assert report.kernel_share > 0 and report.speedup is None and len(seen) == 5
+    assert "its time in eager is not known" in str(report)
+
+
+def test_the_gain_counts_warm_calls_and_their_backwards():
+    """A step of 10 s has 1 s of forward and 2 s of backward, which take 3 s and 5 s in eager."""
+    trial = SimpleNamespace(runs=[(n, n + 1) for n in (-500, 0, 10, 20)], is_on_host=True)
+    trial.eager_seconds = lambda has_backward: (3, 5 * has_backward)
+    backward = SimpleNamespace(runs=[(n, n + 2) for n in (-100, 2, 12, 22)])
+    graphs = GraphRecord(seconds={"build": 50}), [GraphRecord(executables=[lambda: backward])]
+    report = Report([Compilation("", *graphs, trials=[lambda: trial])])
+    assert (report.kernel_share, report.speedup, report.repaid_at) == (0.3, 1.5, 10)
 
 
 @pytest.fixture

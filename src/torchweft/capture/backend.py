@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import re
+import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,6 +23,7 @@ from torchweft.capture.compiled import CompiledFunction, InputsOverlap
 from torchweft.capture.joint import Argument
 from torchweft.capture.repairs import repair
 from torchweft.capture.tracing import Tracer
+from torchweft.capture.trial import Trial
 from torchweft.core import private
 from torchweft.core.devices import autocast
 from torchweft.core.errors import Untraceable
@@ -111,16 +114,20 @@ class Backend:
         except Untraceable as cause:
             _list_fallback(graph, compilation, cause)
             return program.eager
+        trial = Trial(graph, program.eager)
+        compilation.trials.append(weakref.ref(trial))
 
         def run(*args: Any) -> Any:
             if forward_ad._current_level >= 0:  # Dynamo has no guard on it.
                 _list_fallback(graph, compilation, _FORWARD_MODE)
                 return program.eager(*args)
+            started = time.perf_counter()
             try:
                 outputs = compiled(*args)
             except InputsOverlap:
                 _list_fallback(graph, compilation, _OVERLAP)
                 return program.eager(*args)
+            trial.note(args, started)
             return program.nested(outputs)
 
         return run

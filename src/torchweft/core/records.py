@@ -16,6 +16,9 @@ from torchweft.core.collector import collecting_nothing
 from torchweft.core.progress import progress
 
 log = logging.getLogger("torchweft")
+Span = tuple[float, float]
+"""When a run began and ended, by `time.perf_counter`."""
+RECENT_RUNS = 256
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Gain:
     step_seconds: float | None = None
     kernel_share: float | None = None
     """Of a compiled step's time, the part in Weft's programs."""
+    is_made_up: bool = False
+    """Whether the time in eager comes from made-up data, and not from real steps."""
 
     @property
     def speedup(self) -> float | None:
@@ -128,6 +133,8 @@ class Compilation:
     """Where its graph starts, or where a step was called."""
     graph_break: Remark | None = None
     """What made Dynamo end the graph early."""
+    trials: list[Callable[[], Any]] = field(default_factory=list)
+    """Weak references to the `Trial` of each part of a graph from Dynamo."""
 
     @property
     def graphs(self) -> list[GraphRecord]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from torchweft.core.records import Compilation, Gain, GraphRecord, Remark
 from torchweft.report import wording
+from torchweft.report.gain import backend_gain
 
 
 class Overview:
@@ -45,8 +47,14 @@ class Overview:
                 seconds[stage] += taken
         self.seconds = dict(sorted(seconds.items(), key=lambda entry: -entry[1]))
         """By stage, the slowest first."""
-        self.gain = gain or Gain(0, sum(seconds.values()))
+        self._compilations, self._gain = [*compilations], gain
+        self.compile_seconds = gain.compile_seconds if gain else sum(seconds.values())
         self._is_taped = gain is not None
+
+    @functools.cached_property
+    def gain(self) -> Gain:
+        """For Dynamo's graphs this takes a few runs in PyTorch, so it waits until it is wanted."""
+        return self._gain or backend_gain(self._compilations)
 
     @property
     def remarks(self) -> dict[str, Counter[Remark]]:

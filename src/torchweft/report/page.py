@@ -64,6 +64,7 @@ def render(overview: Overview, profile: Profile, is_made_up: bool) -> str:
     )
     return environment.get_template("page.html").render(
         overview=overview,
+        gain=[*wording.gain(overview.gain)],
         files=_excerpts(lines),
         times={timed.kernel.name: timed for timed in profile.kernels},
         is_made_up=is_made_up,

@@ -40,15 +40,24 @@ class Report:
         """Each place where Dynamo ended a graph or gave up a function, and why."""
         self.cuts: list[str] = [f"{x.line}: {x.text}" for x in overview.cuts]
         """Each place where a step stopped being one program, why, and how to avoid it."""
-        self.compile_seconds: float = overview.gain.compile_seconds
-        self.kernel_share: float | None = overview.gain.kernel_share
-        """The part of a compiled step's time that is spent in Weft's programs."""
-        self.speedup: float | None = overview.gain.speedup
-        """Against eager, roughly: the time in eager comes from the first sights of the step."""
-        self.repaid_at: int | None = overview.gain.repaid_at
-        """The number of compiled steps that save as much time as compiling took."""
+        self.compile_seconds: float = overview.compile_seconds
         self.arena_bytes: int = overview.arena_bytes
         """The memory that each calling thread needs for intermediates, at the compiled sizes."""
+
+    @property
+    def kernel_share(self) -> float | None:
+        """The part of a compiled step's time that is spent in Weft's programs."""
+        return self._overview.gain.kernel_share
+
+    @property
+    def speedup(self) -> float | None:
+        """Against eager, roughly: from a step's first sights, or from graphs on made-up data."""
+        return self._overview.gain.speedup
+
+    @property
+    def repaid_at(self) -> int | None:
+        """The number of compiled steps that save as much time as compiling took."""
+        return self._overview.gain.repaid_at
 
     def profile(self, *args: Any, **kwargs: Any) -> Profile:
         """Times each kernel over seven real calls, with a backward if the outputs allow one."""

@@ -10,8 +10,7 @@ from torchweft.core.records import KernelSummary, Remark
 from torchweft.report import wording
 from torchweft.report.overview import Overview
 
-_ROWS = 14
-"""For the entries of all the lists. With the headings, that makes 24."""
+_ROWS = 24
 _COLUMNS = 120
 _STAGES = 4
 _FULL_PATH = re.compile(r"(?<= at )/.*?:\d+")
@@ -21,9 +20,8 @@ def render(overview: Overview) -> str:
     largest = sorted(overview.kernels, key=lambda kernel: -kernel.bytes)
     lists = overview.remarks | {"kernels": Counter(map(_about, largest))}
     lines = list(_totals(overview))
-    for (title, entries), room in zip(
-        lists.items(), _shares([len(entries) for entries in lists.values()]), strict=True
-    ):
+    rooms = _shares([*map(len, lists.values())], _ROWS - len(lines) - len(lists))
+    for (title, entries), room in zip(lists.items(), rooms, strict=True):
         shown = list(entries.items())
         shown = shown[-room:] if title == "compilations" else shown[:room]
         hidden = entries.total() - sum(count for _, count in shown)
@@ -50,10 +48,10 @@ def _totals(overview: Overview) -> Iterator[str]:
     yield from wording.gain(overview.gain)
 
 
-def _shares(wanted: Sequence[int]) -> list[int]:
+def _shares(wanted: Sequence[int], rows: int) -> list[int]:
     """Deals the rows out one at a time to the lists that want more."""
-    turns = [n for turn in range(_ROWS) for n, count in enumerate(wanted) if turn < count]
-    return [turns[:_ROWS].count(n) for n in range(len(wanted))]
+    turns = [n for turn in range(rows) for n, count in enumerate(wanted) if turn < count]
+    return [turns[:rows].count(n) for n in range(len(wanted))]
 
 
 def _about(kernel: KernelSummary) -> Remark:

@@ -29,13 +29,18 @@ def duration(seconds: float) -> str:
 def gain(gain: Gain) -> Iterator[str]:
     if gain.step_seconds is None:
         return
-    yield f"step: {duration(gain.step_seconds)}, of which {gain.kernel_share:.0%} is in Weft's kernels"
-    if gain.speedup is not None:
-        repaid = f"after {gain.repaid_at:,} steps" if gain.repaid_at else "never"
-        yield (
-            f"speed: {gain.speedup:.1f}x eager (rough: from a few cold steps, so it may be well "
-            f"too high); compiling is repaid {repaid}"
-        )
+    share = f"of which {gain.kernel_share:.0%} is in Weft's kernels"
+    repaid = f"after {gain.repaid_at:,} steps" if gain.repaid_at else "never"
+    if gain.speedup is None:
+        yield f"step: {duration(gain.step_seconds)}, {share}; its time in eager is not known"
+        return
+    yield f"step: {duration(gain.step_seconds)}, {share}; compiling is repaid {repaid}"
+    basis = (
+        "eager ran the graphs on made-up data, and Dynamo's own cost is left out"
+        if gain.is_made_up
+        else "from a few cold steps, so it may be well too high"
+    )
+    yield f"speed: {gain.speedup:.1f}x eager (rough: {basis})"
 
 
 def split(line: str) -> tuple[str, int]:

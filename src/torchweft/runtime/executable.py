@@ -7,7 +7,8 @@ every buffer is such a tensor, from PyTorch's allocator or from the memory of a 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.fx import Graph
 
 from torchweft.core.devices import uses_triton
 from torchweft.core.private import below_autograd, disable_autocast
+from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
 from torchweft.ir.index import Size
@@ -57,6 +59,7 @@ class Executable:
     ) -> None:
         self.program, self.code, self.machine, self.graph = program, code, machine, graph
         self.packed_inputs = packed_inputs
+        self.runs: deque[Span] = deque(maxlen=RECENT_RUNS)
         self.packed_outputs = _packable_outputs(program)
         slabs = (
             [program.inputs[n].buffer for n in packed_inputs],
@@ -94,7 +97,10 @@ class Executable:
     ) -> tuple[list[Tensor], Tensor | None]:
         if self.inspector:
             return self.inspector(self, inputs, values, slab)
-        return self.run(inputs, values, slab, addresses)
+        started = time.perf_counter()
+        results = self.run(inputs, values, slab, addresses)
+        self.runs.append((started, time.perf_counter()))
+        return results
 
     @property
     def probes(self) -> Mapping[Any, View]:

@@ -31,9 +31,13 @@ def check(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdi
     try:
         if isinstance(compiled, CompiledStep):
             # The hooks of `precision` come first, or a snapshot would put them back.
-            with compiled._lock, without_communication(), compiled._autocasting():
-                with borrowed(compiled._session) as tally:
-                    return _check_step(compiled, Call(args, kwargs, differentiates=False), tally)
+            with (
+                compiled._lock,
+                without_communication(),
+                compiled._autocasting(),
+                borrowed(compiled._session) as tally,
+            ):
+                return _check_step(compiled, Call(args, kwargs, differentiates=False), tally)
         model = getattr(compiled, "_orig_mod", compiled)
         call = Call(args, kwargs, differentiates=True)
         attempt = _Check(compiled, call, [(model, type(model).__name__)])

@@ -71,5 +71,4 @@ def _containers(session: Session) -> Iterator[Any]:
             yield value
             waiting += value.values() if isinstance(value, dict) else value
         elif type(value).__module__.startswith(tape_package.__name__):
-            if hasattr(value, "__dict__") and not isinstance(value, Program):
-                waiting.append(vars(value))
+            waiting += [] if isinstance(value, Program) else [getattr(value, "__dict__", None)]
