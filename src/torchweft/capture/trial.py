@@ -56,7 +56,7 @@ class Trial:
             tensors = [x for x in args if isinstance(x, Tensor)]
             self.is_on_host, self._modes = all(x.is_cpu for x in tensors), modes.current_modes()
             if self._modes and all(map(_can_be_made_up, args)):
-                self._modes = *self._modes[: modes.HOOKS], None  # type: ignore[assignment]
+                self._modes = *self._modes[: modes.HOOKS], None
                 with private.disable_functions():
                     self._arguments = [_like(x) if isinstance(x, Tensor) else x for x in args]
         self.runs.append((started, time.perf_counter()))
