@@ -387,6 +387,23 @@ def test_it_is_saved_as_it_was_last_called_or_for_the_arguments_given(classifier
         assert_same(weft.load_step(classifier.folder)(*args), classifier.step(*args))
 
 
+def test_a_distribution_is_saved_without_its_check(tmp_path):
+    def body(job, x):
+        return update(job, torch.distributions.Normal(job.net(x), 2.0).log_prob(x).sum())
+
+    job, (x,) = trained(body), batch()
+    job.step.save(tmp_path)
+    assert_close(weft.load_step(tmp_path)(x), job.step(x))
+
+
+def test_an_argument_that_holds_itself_is_not_remembered(tmp_path):
+    step, ring = weft.compile_step(lambda x, ring: x + 1), []
+    ring.append(ring)
+    step(torch.ones(2), ring)
+    with pytest.raises(weft.SavedStepError, match="too large to remember"):
+        step.save(tmp_path)
+
+
 def test_a_step_keeps_no_batch_alive():
     job = make()
     for _ in range(3):

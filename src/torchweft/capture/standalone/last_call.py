@@ -78,21 +78,29 @@ class LastCall:
         self.varying: set[int] = set()
         """The places, among the leaves, of the numbers that have differed from call to call."""
         self._leaves: list[Any] = []
+        self._guard: Any = None
+        """Tells at once that a call has only tensors, like the last one's."""
         self._modules = [module for root in roots for module in root.modules()]
 
     def note(self, args: Any, kwargs: Any) -> None:
-        if not (_is_small(args) and _is_small(kwargs.values())):
-            args, kwargs = (_FORGOTTEN,), {}
-        structure, leaves = trees.flatten_call(args, kwargs)
-        if structure != self.structure:
-            self.structure, self.varying = structure, set()
-        elif leaves is not args:
-            self.varying = self.varying_with(structure, leaves)
-        with private.disable_functions():
-            self._leaves = [*map(_without_data, leaves)]
         self._training = [module.training for module in self._modules]
         self._has_grad = torch.is_grad_enabled()
         self._autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        is_as_long = not kwargs and len(args) == len(self._leaves)
+        if self._guard and is_as_long and self._guard.check(*args):
+            return
+        if not (_is_small(args) and _is_small(kwargs.values())):
+            args, kwargs = (_FORGOTTEN,), {}
+        structure, leaves = trees.flatten_call(args, kwargs)
+        self.structure, self.varying = structure, self.varying_with(structure, leaves)
+        with private.disable_functions():
+            self._leaves = own = [*map(_without_data, leaves)]
+            is_usual = leaves is args and all(type(x) is tuple and x[-1] is None for x in own)
+            self._guard = is_usual and private.TensorGuards(
+                *args,
+                dynamic_dims_sizes=[[*x[0]] for x in own],  # type: ignore[misc]
+                dynamic_dims_strides=[[*x[1]] for x in own],  # type: ignore[misc]
+            )
 
     def varying_with(self, structure: trees.Structure, leaves: Sequence[Any]) -> set[int]:
         """If the next call had these."""

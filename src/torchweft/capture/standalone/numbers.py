@@ -175,15 +175,15 @@ class StandIn:
     __trunc__ = _method("trunc({})", math.trunc)
 
 
-class _Bool(StandIn, torch.SymBool):  # type: ignore[misc]
+class _Bool(StandIn, torch.SymBool):
     pass
 
 
-class _Int(StandIn, torch.SymInt):  # type: ignore[misc]
+class _Int(StandIn, torch.SymInt):
     pass
 
 
-class _Float(StandIn, torch.SymFloat):  # type: ignore[misc]
+class _Float(StandIn, torch.SymFloat):
     pass
 
 

@@ -41,6 +41,8 @@ class DrySession(Session):
         own |= dict.fromkeys((Tensor.__bool__, Tensor.__index__), _choice)
         own |= dict.fromkeys((Tensor.__float__, Tensor.__int__), _conversion)
         own |= dict.fromkeys((torch.sym_max, torch.sym_min, torch.sym_float), _on_numbers)
+        if torch.compiler.is_compiling():  # A distribution's check of its arguments is left out.
+            own[torch._is_all_true] = lambda *_: True
         super().__init__(options, TapeOptions(), {**HANDLERS, **own})  # type: ignore[dict-item]
         self.defers_everything, self.follows = True, follows
         self.arithmetic = Arithmetic()
@@ -124,7 +126,9 @@ class DrySession(Session):
     def cut_behind(self, cause: str) -> None:
         self.cut(cause)
 
-    def cut(self, cause: str | Remark | None, may_compile: bool = True) -> NoReturn:
+    def cut(
+        self, cause: str | Remark | None, may_compile: bool = True, ends: bool = False
+    ) -> NoReturn:
         text = cause.text if isinstance(cause, Remark) else cause
         self.arithmetic.refuse(f"a saved step is one program, but here {text}")
 
