@@ -45,12 +45,11 @@ class Tally(Ledger):
 @contextlib.contextmanager
 def borrowed(session: Session) -> Iterator[Tally]:
     """Afterwards it has forgotten each sight, cut and compilation that came meanwhile."""
-    # These have pending tensors for the next tape, which nothing else may hold or bring back.
-    session._successors.clear()
-    session.tape = Tape(session.paths, session._pending_type)
     saved = [(container, copy.copy(container)) for container in _containers(session)]
     known = len(session.paths.compilations)
     try:
+        # The saved ones hold spare pending tensors, which would look wanted if they were used.
+        session.tape, session._successors = Tape(session.paths, session._pending_type), {}
         session.ledger = tally = Tally()
         tally.begin_step(session.paths)
         yield tally
