@@ -23,9 +23,6 @@ class Backward:
         self._is_present = [gradient is not None for gradient in gradients]
         graph.output_node().args = ([gradient for gradient in gradients if gradient is not None],)
         tangents = [node for node in aten_graph.placeholders(graph) if "backward" in node.meta]
-        inputs = aten_graph.placeholders(graph)
-        self.reads = [n for n, node in enumerate(inputs) if node.users and node not in tangents]
-        """The places of the saved tensors that it needs."""
         self._strides = evaluator([node.meta["type"].strides for node in tangents])
         self._joint, self._run = joint, compile(graph)
 

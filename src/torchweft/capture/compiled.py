@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Sequence
-from typing import Any
+import time
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from torchweft.capture import batches, subclasses
 from torchweft.capture.backward import Backward
 from torchweft.capture.batches import Gradients
 from torchweft.capture.derivative import Replayable, Signature
-from torchweft.capture.joint import Argument, Function, trace_joint
+from torchweft.capture.joint import Argument, Component, Function, trace_joint
 from torchweft.capture.overlap import OverlapCheck
 from torchweft.capture.saved import as_saved, layouts_of
 from torchweft.capture.tracing import Tracer
@@ -37,18 +38,23 @@ from torchweft.runtime.executable import Executable
 from torchweft.runtime.registers import addresses_of
 
 _REMEMBERED_DERIVATIVES = 32
-GRAPH_IS_FREED = (
-    "Trying to backward through the graph a second time, or after a tensor that it needs has been "
-    "modified by an inplace operation. Specify retain_graph=True if you need to backward through "
-    "the graph a second time."
-)
-_MODIFIED = (
-    "one of the variables needed for gradient computation has been modified by an inplace operation"
-)
+_MOST_NODES = 8
 
 
 class InputsOverlap(Exception):
     """Raised before anything has run."""
+
+
+class _Run(NamedTuple):
+    """What a forward has left."""
+
+    originals: list[Any]
+    remembered: list[Tensor]
+    slab: Tensor | None
+    saved: list[Tensor]
+    results: list[Tensor]
+    places: Sequence[int]
+    """Of `results`, among all of the function's."""
 
 
 def draw_seed() -> int:
@@ -92,8 +98,9 @@ class CompiledFunction:
             True,
             is_whole_step and options.cuda_graphs,
         )
-        self._all_results = (1 << len(joint.differentiable)) - 1
-        self._is_separable = is_step and any(x != self._all_results for x in joint.entangled)
+        # One node would free, and go on into, graphs that eager leaves for a later backward.
+        is_split = is_step and 1 < len(joint.components) <= _MOST_NODES
+        self._components = [*map(self._needs_of, joint.components)] if is_split else []
         self._bumped = [n for n, bumps in joint.written_inside.items() if bumps]
         inputs = aten_graph.placeholders(forward)
         self._overlaps = OverlapCheck(inputs, joint.overwritten) if joint.overwritten else None
@@ -165,9 +172,29 @@ class CompiledFunction:
             args = list(args)
             for write in self.joint.written_outside:
                 args[write.position] = aten_graph.exact_copy(args[write.position])
-        return _Node.apply(self, values, *args)
+        if not self._components:
+            return _Node.apply(self, values, None, *args)
+        with torch.no_grad():
+            run = self._run(values, args)
+        results = list(run.results)
+        for component, places, needs in self._components:
+            # Autograd must not mind a write to what this one does not read.
+            saved = [x if n in needs else x.data for n, x in enumerate(run.saved)]
+            part = run._replace(saved=saved, results=[results[n] for n in places], places=places)
+            own = (x if n in component.arguments else None for n, x in enumerate(args))
+            for n, result in zip(places, _Node.apply(self, values, part, *own), strict=True):
+                results[n] = result
+        return results
 
-    def forward(self, ctx: Any, values: Values, args: Sequence[Any]) -> tuple[Tensor, ...]:
+    def _needs_of(self, component: Component) -> tuple[Component, list[int], Container[int]]:
+        """With the places of its results, and those of the saved tensors that it may read."""
+        places = [n for k, n in enumerate(self.joint.differentiable) if component.results >> k & 1]
+        graph = without_absent_tangents(self._parts.backward, component.results)
+        visible = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
+        unread = {n for n, x in enumerate(aten_graph.placeholders(graph)[:visible]) if not x.users}
+        return component, places, set(range(visible + self._parts.saved)) - unread
+
+    def _run(self, values: Values, args: Sequence[Any]) -> _Run:
         joint, parts = self.joint, self._parts
         flat, inputs = self._flattened(args)
         originals = list(args)
@@ -179,56 +206,36 @@ class CompiledFunction:
             *[outputs[n] for n in parts.kept_outputs],
             *outputs[joint.output_count :],
         ]
-        if self._is_separable:
-            ctx.kept = [x.detach() if isinstance(x, Tensor) else x for x in (slab, *saved)]
-            visible = saved[: len(parts.kept_inputs) + len(parts.kept_outputs)]
-            ctx.kept_versions, ctx.open = _versions(visible), self._all_results
-        else:
-            ctx.save_for_backward(slab, *saved)
-        ctx.layouts = layouts_of(saved)
-        # Only a higher derivative needs these, and only it should mind if they change.
-        ctx.originals = (
-            originals + outputs[joint.output_count - joint.remembered : joint.output_count]
-        )
-        ctx.versions = _versions(originals)
-        ctx.function, ctx.values = self, values
-        ctx.set_materialize_grads(False)
+        remembered = outputs[joint.output_count - joint.remembered : joint.output_count]
         results = self._results(flat, outputs, values)
-        if len(joint.differentiable) < len(results):
-            ctx.mark_non_differentiable(
-                *(x for n, x in enumerate(results) if n not in joint.differentiable)
-            )
-        return tuple(results)
+        return _Run(originals, remembered, slab, saved, results, range(len(results)))
 
-    def _backward_of_part(self, ctx: Any, given: Gradients) -> Gradients:
-        """Autograd would free all at the first backward, and mind a write to any saved tensor."""
-        joint = self.joint
-        places = [k for k, n in enumerate(joint.differentiable) if given[n] is not None]
-        present = sum(1 << k for k in places)
-        if present & ~ctx.open:
-            raise RuntimeError(GRAPH_IS_FREED)
-        now = _versions(ctx.kept[1 : 1 + len(ctx.kept_versions)]) if present else []
-        if present and any(
-            now[n] != ctx.kept_versions[n]
-            for n in self._backward_for(present).reads
-            if n < len(now)
-        ):
-            raise RuntimeError(_MODIFIED)
-        gradients = self._gradients(ctx, ctx.kept or [None], given)
-        if not private.backward_keeps_graph():
-            for k in places:
-                ctx.open &= ~joint.entangled[k]
-            if not ctx.open:
-                ctx.kept = ctx.originals = None
-        return gradients
+    def forward(self, ctx: Any, values: Values, run: _Run | None, args: Sequence[Any]) -> Any:
+        """With `run`, the program has run already, and the node is for some of its results."""
+        run = run or self._run(values, args)
+        ctx.save_for_backward(run.slab, *run.saved)
+        ctx.layouts = layouts_of(run.saved)
+        # Only a higher derivative needs these, and only it should mind if they change.
+        ctx.originals, ctx.versions = run.originals + run.remembered, _versions(run.originals)
+        ctx.function, ctx.values, ctx.places = self, values, run.places
+        ctx.set_materialize_grads(False)
+        if len(self.joint.differentiable) < len(run.results):
+            ctx.mark_non_differentiable(
+                *(x for n, x in enumerate(run.results) if n not in self.joint.differentiable)
+            )
+        return tuple(run.results)
 
     def backward(self, ctx: Any, given: Gradients) -> Gradients:
-        if self._is_separable:
-            return self._backward_of_part(ctx, given)
+        started, by_place = time.perf_counter(), dict(zip(ctx.places, given, strict=True))
+        given = [*map(by_place.get, range(len(self.joint.results)))]
         gradients = self._gradients(ctx, as_saved(ctx.saved_tensors, ctx.layouts), given)
         if not private.backward_keeps_graph():
             ctx.originals = None
-        return gradients
+        self._compilation.seconds_in_backward += time.perf_counter() - started
+        return [
+            x if is_wanted else None
+            for x, is_wanted in zip(gradients, ctx.needs_input_grad[3:], strict=True)
+        ]
 
     def _gradients(self, ctx: Any, kept: Sequence[Any], given: Gradients) -> Gradients:
         joint, (slab, *saved) = self.joint, kept
@@ -322,10 +329,10 @@ def is_compiled(node: Any) -> bool:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: CompiledFunction, values: Values, *args: Any) -> Any:
-        return function.forward(ctx, values, args)
+    def forward(ctx: Any, function: CompiledFunction, values: Values, run: Any, *args: Any) -> Any:
+        return function.forward(ctx, values, run, args)
 
     @staticmethod
     @torch.compiler.disable  # A backward may start inside a frame that Dynamo is watching.
     def backward(ctx: Any, *tangents: Tensor | None) -> Any:
-        return None, None, *ctx.function.backward(ctx, tangents)
+        return None, None, None, *ctx.function.backward(ctx, tangents)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +41,16 @@ class Argument:
 
 
 @dataclass(frozen=True)
+class Component:
+    """Results whose graphs eager could differentiate and free without touching the others'."""
+
+    results: int
+    """A bit for each, in the order of `Joint.differentiable`."""
+    arguments: frozenset[int]
+    """Those that their gradients reach."""
+
+
+@dataclass(frozen=True)
 class Joint:
     """The graph takes the plain tensors of the arguments, `constants`, then tangents.
 
@@ -64,8 +72,7 @@ class Joint:
     result_assemblers: list[Assembler]
     differentiable: list[int]
     """The results that take a tangent."""
-    entangled: list[int]
-    """For each of those, a bit for each whose graph its backward would free a part of."""
+    components: list[Component]
     tangent_structures: list[subclasses.Structure]
     differentiated: list[int]
     gradient_assemblers: list[Assembler | None]
@@ -175,12 +182,16 @@ def trace_backward(
         return tangents, torch.autograd.grad(outputs, edges, tangents, allow_unused=True)
 
 
-def _entangled(reach: dict[Any, int], count: int) -> list[int]:
+def _components(reach: dict[Any, int], count: int, edges: dict[int, Any]) -> list[Component]:
+    """Two results belong together if the backward of one frees something that the other needs."""
     several = (node for node, bits in reach.items() if bits & (bits - 1))
-    shared = {reach[node] for node in several if private.saves_tensors(node)}
+    groups = [1 << n for n in range(count)]
+    for shared in {reach[node] for node in several if private.saves_tensors(node)}:
+        joined = sum(group for group in groups if group & shared)
+        groups = [joined, *(group for group in groups if not group & shared)]
     return [
-        functools.reduce(operator.or_, (bits for bits in shared if bits >> n & 1), 1 << n)
-        for n in range(count)
+        Component(group, frozenset(n for n, x in edges.items() if reach.get(x.node, 0) & group))
+        for group in groups
     ]
 
 
@@ -271,7 +282,9 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         result_parts=result_parts,
         result_assemblers=[*map(Assembler, boundary.tensors)],
         differentiable=differentiable,
-        entangled=_entangled(tracer.reach or {}, len(differentiable)),
+        components=_components(
+            tracer.reach or {}, len(differentiable), {n: before[n].edge for n in differentiated}
+        ),
         tangent_structures=[*map(subclasses.Structure.of, tangents)],
         differentiated=differentiated,
         gradient_assemblers=[None if g is None else Assembler(g) for g in gradients],

@@ -129,6 +129,8 @@ class Compilation:
     cause: str
     forward: GraphRecord = field(default_factory=GraphRecord)
     backwards: list[GraphRecord] = field(default_factory=list)
+    seconds_in_backward: float = 0.0
+    """Of all its calls so far, compiling the backwards included."""
     line: str = "?"
     """Where its graph starts, or where a step was called."""
     graph_break: Remark | None = None

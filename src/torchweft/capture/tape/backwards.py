@@ -196,4 +196,7 @@ def hook(session: Session, func: Any, args: Args, kwargs: Kwargs) -> Any:
     has_backward = id(tensor) in tape.slots.by_id and any(map(gradients.is_backward, tape.entries))
     if has_backward or tape.slots.is_result(tensor) or tape.is_rewired(tensor):
         session.cut(gradients.HOOKED, may_compile)
+    if func is Tensor.register_hook and is_compiled(tensor.grad_fn):
+        # Autograd calls the hooks of all of a node's outputs, even one that has no gradient.
+        return func(tensor, lambda gradient: None if gradient is None else args[1](gradient))
     return func(*args, **kwargs)

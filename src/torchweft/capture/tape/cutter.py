@@ -26,7 +26,7 @@ class Cutter:
 
     def __init__(self, options: Options, tape_options: TapeOptions) -> None:
         super().__init__()
-        self.lock, self.ledger = threading.RLock(), Ledger()
+        self.lock, self.ledger = threading.RLock(), Ledger(not self.is_one_call)
         self.paths = Paths(options, tape_options.dynamic, self.complain)
         self.cuts: dict[Remark, None] = {}
         """Each place where a step has stopped being one program."""

@@ -92,7 +92,7 @@ class OptimizerOverride(Override):
         return self.hidden.get(name) or getattr(type(optimizer), name).__get__(optimizer)
 
     def _zero(self, set_to_none: bool = True) -> None:
-        if not set_to_none or "zero_grad" in self.hidden or not self._session.is_listening:
+        if not set_to_none or "zero_grad" in self.hidden or not self._session.takes_updates:
             return self._plain("zero_grad")(set_to_none)
         with self._session.lock, private.disable_functions():
             for group in self.owner().param_groups:  # type: ignore[union-attr]
@@ -104,7 +104,7 @@ class OptimizerOverride(Override):
         assert optimizer is not None
         vars(optimizer)["_opt_called"] = True
         wrapper = self.hidden.get("step")
-        if not session.is_listening:
+        if not session.takes_updates:
             return self._plain("step")(*args, **kwargs)
         if (
             not self._is_stock

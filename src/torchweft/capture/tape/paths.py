@@ -60,12 +60,21 @@ class Paths:
     ) -> None:
         self.options, self._dynamic, self._complain = options, dynamic, complain
         self.compilations: list[Compilation] = []
-        self.seconds = 0.0
-        """Spent on compiling."""
+        self._seconds = 0.0
         self.draws_nothing = options.eager_random
         """Whether its entries were recorded with PyTorch drawing all the random numbers."""
         self._whole_programs = 0
         self.forget()
+
+    def seconds(self) -> tuple[float, float]:
+        """Those spent so far on compiling, and in backwards that PyTorch's engine has called."""
+        compiling, in_backward = self._seconds, 0.0
+        for compilation in self.compilations:
+            if compilation.backwards:  # Each is compiled when it first runs.
+                late = sum(sum(graph.seconds.values()) for graph in compilation.backwards)
+                compiling += late
+                in_backward += compilation.seconds_in_backward - late
+        return compiling, in_backward
 
     def forget(self) -> None:
         self.root = Entry.root()
@@ -165,7 +174,7 @@ class Paths:
             with clean_slate(), torch.set_grad_enabled(not is_inference):
                 yield
         finally:
-            self.seconds += time.perf_counter() - started
+            self._seconds += time.perf_counter() - started
 
     def _compile(self, ending: _Ending, call: Call, numbers: Numbers) -> Program | None:
         cause, line = self._cause(ending, call, numbers), call.entries[0].line

@@ -12,11 +12,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from torchweft.capture.compiled import GRAPH_IS_FREED
 from torchweft.capture.tape.functions import METADATA
 from torchweft.core import private
 from torchweft.core.errors import WeftError
 
+_FREED = (
+    "Trying to backward through the graph a second time, or after a tensor that it needs has been "
+    "modified by an inplace operation. Specify retain_graph=True if you need to backward through "
+    "the graph a second time."
+)
 _NO_MEMORY = (
     "Weft has not computed this tensor yet, and a C function that it cannot see, such as "
     "to_dlpack, wants its memory. Call tensor.data_ptr() first, or pass the tensor itself to "
@@ -123,7 +127,7 @@ def pass_gradients_on(shell: Tensor, tensor: Tensor) -> None:
 
 def with_freed_graph(value: Tensor) -> Tensor:
     """As eager leaves a loss after its backward: it needs a gradient, but cannot give one."""
-    return private.DelayedError(GRAPH_IS_FREED, 1)(value.requires_grad_())
+    return private.DelayedError(_FREED, 1)(value.requires_grad_())
 
 
 def has_freed_graph(tensor: Tensor) -> bool:

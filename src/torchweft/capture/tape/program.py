@@ -37,6 +37,8 @@ _OVERLAP = "the whole program, because a tensor that it writes shares memory wit
 _LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
 _INTERIOR = "this result outlives the step, and so does one that is computed from it. Detach one"
 _MOST_INTERIOR = 16
+_FLOPS, _BYTES, _CALL = 5e10, 5e9, 6e-5
+"""Per second, per second, and the seconds of a small call with its backward: a typical core's."""
 
 
 class Call(NamedTuple):
@@ -112,6 +114,11 @@ class Program:
                 self._trace, arguments, tracer, compilation, compilation.forward, is_step=True
             )
         self._prepare_host(flat)
+        kernels = compilation.forward.kernels
+        floor = sum(kernel.flops / _FLOPS + kernel.bytes / _BYTES for kernel in kernels)
+        is_update = [entry.is_update for entry in self.entries]
+        self.seconds_saved = 0.0 if all(is_update) else floor + is_update.count(False) * _CALL
+        """Roughly, by each run, beside what compiling an optimizer alone would save."""
         self._held = frozenset(self.outputs)
         self.freed_inputs = [slot for slot in self.freed if slot not in self._held]
 
@@ -213,7 +220,10 @@ class Program:
         ]
         self._derived = [(name, f, evaluator(exprs)) for name, f, exprs in scalars.derived]
         self._conditions = all_of(scalars.facts())
-        self.has_effects = bool(graph.find_nodes(op="call_function", target=aten_graph.ordered))
+        has_effects = graph.find_nodes(op="call_function", target=aten_graph.ordered)
+        on_host = all(x.device.type == HOST for entry in self.entries for x in entry.kinds)
+        self.can_be_repeated = on_host and not has_effects
+        """In PyTorch, after it has raised. On a GPU a bad index would ruin the context there."""
         self.pinned = [
             place
             for place, number in enumerate(numbers)

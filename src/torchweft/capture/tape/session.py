@@ -8,6 +8,7 @@ runs, and a new one begins.
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
@@ -39,6 +40,8 @@ MOST_ENTRIES = 20_000
 _NO_KWARGS: Kwargs = MappingProxyType({})
 # `Function.apply` is invisible to a mode, but its node takes a number.
 _sequence_number = private.next_autograd_sequence_number
+_WORTH_FUSING = 1 << 15
+"""After a cut, work on a smaller activation runs at once until it meets a weight."""
 _ALWAYS_WANTED = (Pending, Parameter)
 _SEQUENCES = (tuple, list)
 _OVERTAKES = "a call uses memory that a deferred call reads or writes. Give one of them a clone"
@@ -68,6 +71,7 @@ class Session(Cutter, TorchFunctionMode):
         self._handlers, self._process = handlers, os.getpid()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ledger.calls += 1
         if func in functions.METADATA:
             with private.disable_subclass_functions():
                 return func(*args, **kwargs) if kwargs else func(*args)
@@ -84,6 +88,13 @@ class Session(Cutter, TorchFunctionMode):
     def is_listening(self) -> bool:
         """Whether a call made here and now would come to this mode first."""
         return private.innermost_function_mode() is self
+
+    @property
+    def takes_updates(self) -> bool:
+        """Whether to put an optimizer's step on the tape, which needs no mode."""
+        if self.ledger.is_mostly_python:
+            return threading.get_ident() == self._thread and not private.function_modes()
+        return self.is_listening
 
     def outside_the_mode(self, call: Callable[..., Any], *args: Any) -> Any:
         """For a module or an optimizer, whose call does not come through `__torch_function__`."""
@@ -120,7 +131,9 @@ class Session(Cutter, TorchFunctionMode):
     def _is_root(self, tensor: Tensor) -> bool:
         if self.tape.is_recording and self.tape.slots.is_result(tensor):
             return True
-        if tensor.requires_grad and (self.graph_is_open or tensor.is_leaf):
+        if tensor.requires_grad and (
+            tensor.is_leaf or (self.graph_is_open and tensor.numel() >= _WORTH_FUSING)
+        ):
             return True
         if self.is_updating and not torch.is_grad_enabled():
             return tensor.dim() > 0

@@ -264,7 +264,7 @@ class Tape:
                 # It has changed nothing, so PyTorch can go as far as eager would, and raise there.
                 if isinstance(error, InputsOverlap):
                     program.list_overlap()
-                elif program.has_effects:
+                elif not program.can_be_repeated:
                     self._settle({}, gradients)
                     raise
                 _give_back(gradients)

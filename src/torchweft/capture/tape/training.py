@@ -145,6 +145,8 @@ class Training:
             if session.has_given_up:
                 self._is_wanted = False
                 return self._uninstall()
+            if session.ledger.is_mostly_python:
+                private.remove_function_mode(session)
         if optimizer not in self._overrides:
             self._overrides[optimizer] = OptimizerOverride(session, optimizer)
             self._overrides[optimizer].install()
