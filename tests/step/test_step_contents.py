@@ -186,7 +186,7 @@ def test_weights_are_perturbed_and_put_back():
         job.optimizer.step()
         job.optimizer.zero_grad()
 
-    like_eager(step)
+    like_eager(step, most=2)  # Assigning to `data` cuts.
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

@@ -69,4 +69,7 @@ def test_a_setting_that_counts_stays_an_integer():
 
 
 def test_adafactor_scales_its_update_by_norms_that_it_reads():
-    like_eager(optimizer=lambda net: optim.Adafactor(net.parameters(), 0.05, weight_decay=0.1))
+    report = like_eager(
+        optimizer=lambda net: optim.Adafactor(net.parameters(), 0.05, weight_decay=0.1), most=2
+    )
+    assert "`item` needs the value of a tensor" in report.cuts[0]

@@ -33,6 +33,7 @@ from torchweft.passes.absent import without_absent_tangents
 from torchweft.passes.attention import fuse_attention
 from torchweft.passes.partition import partition
 from torchweft.passes.rematerialise import rematerialise
+from torchweft.passes.simplify import without_dead_nodes
 from torchweft.pipeline import Handover, compile_graph
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.registers import addresses_of
@@ -190,6 +191,7 @@ class CompiledFunction:
         """With the places of its results, and those of the saved tensors that it may read."""
         places = [n for k, n in enumerate(self.joint.differentiable) if component.results >> k & 1]
         graph = without_absent_tangents(self._parts.backward, component.results)
+        graph = without_dead_nodes(graph)
         visible = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
         unread = {n for n, x in enumerate(aten_graph.placeholders(graph)[:visible]) if not x.users}
         return component, places, set(range(visible + self._parts.saved)) - unread

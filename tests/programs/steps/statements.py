@@ -297,7 +297,7 @@ loss.backward(inputs=[W], retain_graph=True)
 --
 P = checkpoint(lambda t: head(t).tanh(), Q, use_reentrant=False)
 --
-P = checkpoint(lambda t: say("block") or head(t.sin()).tanh(), Q, use_reentrant=False)
+P = checkpoint(lambda t: head(t.sin()).tanh(), say("block") or Q, use_reentrant=False)
 --
 P = checkpoint(lambda t: say("block") or head(t).tanh(), Q * gain, use_reentrant=True)
 --

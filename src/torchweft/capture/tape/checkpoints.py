@@ -58,7 +58,7 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def reopened(self, entries: Sequence[Entry], number: int | None) -> Iterator[None]:
-        """The rest of an open one will run in PyTorch, so its start must save as eager's does."""
+        """PyTorch is to recompute this one, so its calls must save as eager's do."""
         if number is None or (region := self.regions[number]) is None:
             yield
             return

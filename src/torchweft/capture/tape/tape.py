@@ -22,6 +22,7 @@ from torchweft.capture.origins import user_line
 from torchweft.capture.tape import pending
 from torchweft.capture.tape.checkpoints import Checkpoints
 from torchweft.capture.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
+from torchweft.capture.tape.gradients import is_backward
 from torchweft.capture.tape.modes import GRAD, HOOKS, INFERENCE, Modes, clean_slate, current_modes
 from torchweft.capture.tape.observation import address_of
 from torchweft.capture.tape.operands import History, Layout, Slots
@@ -297,7 +298,8 @@ class Tape:
         values: list[Any] = [
             None if type(x) is self._pending_type else x for x in self.slots.tensors
         ]
-        self.checkpoints.release_ended()
+        if any(entry.outcome.draws or is_backward(entry) for entry in self.entries):
+            self.checkpoints.release_ended()  # PyTorch could not recompute them as they ran.
         reopened = functools.partial(self.checkpoints.reopened, self.entries)
         with PostponedInterrupts():
             gradients, self._has_begun = self._take_gradients(), True

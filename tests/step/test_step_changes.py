@@ -45,10 +45,10 @@ def test_a_hook_comes_and_goes(hook):
     def story(job):
         before = job.train(2)
         with HOOKS[hook](job):
-            during = job.train(2)
+            during = job.train(3)
         return before, during, job.train(2)
 
-    like_eager(story=story, most=3 if hook in ("backward", "tensor", "accumulated") else 2)
+    like_eager(story=story, most=4)
 
 
 @pytest.mark.parametrize("place", ["cell", "global", "class", "config", "list", "tuple", "default"])
@@ -97,7 +97,7 @@ def test_a_slope_and_a_clipping_norm_that_keep_changing():
         job.optimizer.step()
 
     def story(job):
-        for n in range(1, 7):
+        for n in range(1, 24):
             job.net[1].negative_slope = n / 10
             job.run(torch.randn(5, 3), n / 20)
 
@@ -215,13 +215,13 @@ def test_a_dropout_rate_that_keeps_changing():
     def step(job, x):
         return job.net[1](x)
 
-    job = Job(step, lambda: nn.Sequential(nn.Linear(1, 1), nn.Dropout()), options={})
+    job = Job(step, lambda: nn.ModuleList([nn.Linear(1, 1), nn.Dropout()]), options={})
     for rate in (0.1, 0.2, 0.3, 0.5, 0.7, 0.9):
         job.net[1].p = rate
         out = job.run(torch.ones(4000))
         torch.testing.assert_close(out.unique(), torch.tensor([0, 1 / (1 - rate)]))
         assert abs((out == 0).float().mean() - rate) < 0.04
-    assert weft.explain(job.run).compilations == 2
+    assert weft.explain(job.run).compilations == 1
 
 
 def test_a_log_kept_on_the_model_costs_no_compilation():
@@ -304,32 +304,16 @@ def test_optimizers_start_one_after_another():
 
 
 def test_causes_name_what_changed():
-    def step(job, x, n):
-        return plain_step(job, x * 2 if n > 5 else x)
+    def step(job, x, doubles):
+        return plain_step(job, x * 2 if doubles else x + 1)
 
     def story(job):
-        x = torch.randn(5, 3)
-        job.run(x, 0), job.run(x, 0)
-        job.net[1] = nn.ReLU()
-        return job.run(x, 0), job.run(x, 1), job.run(x, 9)
+        calls = [(5, False)] * 2 + [(6, False)] * 2 + [(6, True)] * 2
+        return [job.run(torch.randn(rows, 3), doubles) for rows, doubles in calls]
 
-    assert like_eager(step, story, most=4).causes == [
-        "the first trace",
-        "Sequential[1] changed",
-        "argument 1 changed",
-        "argument 1 left the range that was traced",
-    ]
-
-
-def test_compilations_are_bounded(monkeypatch):
-    monkeypatch.setattr("torchweft.capture.step.compiled.MOST_COMPILATIONS", 2)
-
-    def story(job):
-        return [(job.net.__setitem__(1, nn.Tanh()), job.train(1)) for _ in range(6)]
-
-    expected = story(Job())
-    with pytest.warns(UserWarning, match="after 2 compilations"):
-        torch.testing.assert_close(story(Job(options={})), expected)
+    causes = like_eager(step, story, most=3).causes
+    assert causes[:2] == ["the second sight of its calls", "a size or a number changed"]
+    assert len(causes) == 3
 
 
 def test_a_size_that_lowering_took_to_be_in_bounds_is_guarded():

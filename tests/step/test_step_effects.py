@@ -1,4 +1,4 @@
-"""What a graph cannot repeat is refused at the user's line, and the state is left as it was."""
+"""Python in a step does what it does in eager, and errors leave what eager leaves."""
 
 import copy
 import itertools
@@ -9,7 +9,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from step_jobs import Job, like_eager, plain_step
+from step_jobs import Job, like_eager, plain_step, update
 from torch import optim
 from torch.testing import assert_close
 
@@ -33,55 +33,67 @@ EFFECTS = {
     "branch on item": lambda job, loss: 1 if loss.item() > 0.1 else 2,
     "counter as a key": lambda job, loss: vars(job).update(n=job.n + 1 + job.table.get(job.n, 0)),
     "seed": lambda job, loss: torch.manual_seed(0),
-    "setting": lambda job, loss: torch.set_grad_enabled(not job.is_warm),
+    "setting": lambda job, loss: torch.set_grad_enabled(False),
 }
 
 
 @pytest.mark.parametrize("effect", EFFECTS)
-def test_a_side_effect_is_refused_and_leaves_no_trace(effect):
+def test_a_side_effect_happens_as_in_eager(effect, capsys, caplog):
     def step(job, x):
-        job.optimizer.zero_grad()
-        loss = job.net(x).square().mean()
-        loss.backward()
-        job.optimizer.step()
-        EFFECTS[effect](job, loss.detach())
+        with torch.enable_grad():
+            loss = plain_step(job, x)
+        result = EFFECTS[effect](job, loss)
+        return None if effect in ("time", "numpy generator", "seed", "setting") else result
 
-    job = Job(
+    def story(job):
+        random.seed(0), np.random.seed(0), caplog.clear()
+        with torch.enable_grad():
+            results = job.train(5)
+            is_enabled = torch.is_grad_enabled()
+        texts.append((capsys.readouterr().out, caplog.messages.count("step")))
+        return results, job.seen, job.table, job.n, next(job.count), is_enabled, torch.rand(1)
+
+    texts = []
+    like_eager(
         step,
-        optimizer=lambda net: optim.Adam(net.parameters()),
-        options={},
+        story,
         n=lambda job: 0,
         seen=lambda job: [],
         table=lambda job: {},
         count=lambda job: itertools.count(),
-        is_warm=lambda job: False,
+        close={"rtol": 1e-5, "atol": 1e-6},
     )
-    with pytest.raises(weft.CaptureError, match=r"test_step_refusals.py:\d+: .*\. \w+") as caught:
-        for _ in range(4):
-            before = copy.deepcopy((job.state(), job.seen, job.table))
-            settings = job.optimizer.state_dict()["param_groups"]
-            job.train(1)
-            job.is_warm = True
-    if effect not in ("setting", "numpy random"):
-        assert f":{EFFECTS[effect].__code__.co_firstlineno}:" in str(caught.value)
-    assert_close((job.state(), job.seen, job.table), before, rtol=0, atol=0)
-    assert repr(job.optimizer.state_dict()["param_groups"]) == repr(settings)
-    assert torch.is_grad_enabled()
+    assert texts[0] == texts[1]
 
 
-def test_an_error_of_the_users_own_comes_through():
+@pytest.mark.parametrize("effect", ["append item", "print", "format", "numpy", "branch"])
+def test_fullgraph_names_the_line_that_reads_a_value_too_soon(effect):
     def step(job, x):
-        loss = plain_step(job, x)
-        job.last = loss
+        loss = job.net(x).square().mean()
+        EFFECTS[effect](job, loss.detach())
+        return update(job, loss)
+
+    line = f"test_step_effects.py:{EFFECTS[effect].__code__.co_firstlineno}: "
+    with pytest.raises(weft.CaptureError, match=line + r".*\. \w+"):
+        Job(step, options={"fullgraph": True}, seen=lambda job: []).train()
+    (cut,) = like_eager(step, most=2, seen=lambda job: []).cuts
+    assert line in cut
+
+
+def test_an_error_of_the_users_own_leaves_what_eager_leaves():
+    def step(job, x):
+        job.last = plain_step(job, x)
         if job.fails:
             raise KeyError("mine")
 
-    job = Job(step, options={}, fails=lambda job: False)
-    job.train(3)
-    job.fails, before = True, copy.deepcopy((job.state(), job.last))
-    with pytest.raises(KeyError, match="mine"):
-        job.train(1)
-    assert_close((job.state(), job.last), before, rtol=0, atol=0)
+    def story(job):
+        job.train(3)
+        job.fails = True
+        with pytest.raises(KeyError, match="mine"):
+            job.train(1)
+        return job.last, torch._C._len_torch_function_stack()
+
+    like_eager(step, story, fails=lambda job: False)
 
 
 def test_a_batch_of_the_wrong_shape_raises_as_in_pytorch():
