@@ -5,6 +5,8 @@ import torch
 from step_jobs import like_eager
 from torch import optim
 
+import torchweft as weft
+
 CASES = [
     (optim.SGD, {"momentum": 0.9, "foreach": True, "maximize": True}),
     (optim.SGD, {"momentum": 0.9, "dampening": 0.1, "fused": True}),
@@ -48,6 +50,14 @@ def test_a_scheduler_made_late_sees_that_the_optimizer_has_stepped(recwarn):
 
     like_eager(story=story, most=2)
     assert not [w for w in recwarn if "lr_scheduler" in str(w.message)]
+
+
+def test_an_optimizers_own_method_may_be_the_step():
+    weight = torch.ones(3)
+    weight.grad, optimizer = torch.ones(3), optim.SGD([weight], 0.25)
+    step = weft.compile_step(optimizer.step, optimizer)
+    step(), step(), step()
+    assert weight.tolist() == [0.25] * 3 and weft.explain(step).kernels
 
 
 def test_a_setting_that_counts_stays_an_integer():

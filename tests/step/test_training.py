@@ -132,6 +132,22 @@ def test_a_loop_that_is_mostly_python_keeps_only_its_optimizer_compiled(monkeypa
     assert modes == [0, 0]
 
 
+def test_a_long_loop_times_two_of_its_steps_in_pytorch(monkeypatch):
+    monkeypatch.setattr(ledger, "_TIMED_IN_EAGER", range(4, 6))
+
+    def loop():
+        net = small_net()
+        optimizer = optim.Adam(net.parameters())
+        for _ in range(9):
+            modes.append(torch._C._len_torch_function_stack())
+            learn(optimizer, net(torch.randn(5, 3)).sum())
+        return net.state_dict()
+
+    modes = []
+    assert "two steps that ran in PyTorch" in str(like_eager(loop))
+    assert modes[9:] == [0, 1, 1, 1, 1, 0, 0, 1, 1]
+
+
 def test_it_says_when_it_compiled_nothing():
     with warnings.catch_warnings(record=True, action="always") as caught, weft.training():
         assert torch._C._len_torch_function_stack() == 0

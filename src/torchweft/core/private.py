@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -160,6 +161,21 @@ def _default_keys() -> tuple[Any, Any]:
 
 
 _DEFAULT_KEYS = _default_keys()
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each operator that they refuse, even if the caller expects it."""
+    log = logging.getLogger(FakeTensor.__module__)
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not record.exc_info
+
+    log.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_shown)
 
 
 def keep_dynamo_out() -> Any:

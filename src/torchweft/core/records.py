@@ -64,8 +64,8 @@ class Gain:
     step_seconds: float | None = None
     kernel_share: float | None = None
     """Of a compiled step's time, the part in Weft's programs."""
-    is_made_up: bool = False
-    """Whether the time in eager comes from made-up data, and not from real steps."""
+    basis: str = ""
+    """Where the time in eager comes from, and so how far to trust it."""
 
     @property
     def speedup(self) -> float | None:

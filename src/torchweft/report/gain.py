@@ -10,6 +10,8 @@ from torchweft.core.records import Compilation, Gain, Span
 
 _FEWEST_CALLS = 2
 
+_BASIS = "eager ran the graphs on made-up data, and Dynamo's own cost is left out"
+
 
 def backend_gain(compilations: Sequence[Compilation]) -> Gain:
     """A step lasts from one call of a graph to its next, so it includes the rest of the loop."""
@@ -37,7 +39,7 @@ def backend_gain(compilations: Sequence[Compilation]) -> Gain:
                 times = trial.eager_seconds(backwards_each > 0)
                 in_eager = times and in_eager + count * (times[0] + backwards_each * times[1])
     share = min(1, in_weft / whole)  # Threads may overlap.
-    return Gain(steps, seconds, in_eager and in_eager / steps, whole / steps, share, True)
+    return Gain(steps, seconds, in_eager and in_eager / steps, whole / steps, share, _BASIS)
 
 
 def _runs_of(compilation: Compilation) -> tuple[list[Any], list[Any]]:

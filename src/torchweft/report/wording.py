@@ -35,12 +35,7 @@ def gain(gain: Gain) -> Iterator[str]:
         yield f"step: {duration(gain.step_seconds)}, {share}; its time in eager is not known"
         return
     yield f"step: {duration(gain.step_seconds)}, {share}; compiling is repaid {repaid}"
-    basis = (
-        "eager ran the graphs on made-up data, and Dynamo's own cost is left out"
-        if gain.is_made_up
-        else "from a few cold steps, so it may be well too high"
-    )
-    yield f"speed: {gain.speedup:.1f}x eager (rough: {basis})"
+    yield f"speed: {gain.speedup:.1f}x eager (rough: {gain.basis})"
 
 
 def split(line: str) -> tuple[str, int]:

@@ -16,8 +16,11 @@ _WINDOW, _MOST_UNCOMPILED = 32, 28
 _MOST_LABELS = 16
 _NOTICEABLY_SLOWER = 1.1
 _TRIAL_STEPS = 256
+_TIMED_IN_EAGER = range(96, 98)
 _SECONDS_A_CALL = 6e-6
 """What a mode adds to a call that it lets run. It is not timed, so that runs repeat."""
+_WARM = "from two steps that ran in PyTorch"
+_COLD = "from a few cold steps, so it may be well too high"
 
 
 class _Timings:
@@ -26,13 +29,15 @@ class _Timings:
     def __init__(self) -> None:
         self.count = 0
         self.eager: deque[float] = deque(maxlen=_WINDOW)
+        self.unwatched: list[float] = []
+        """Of the steps that were left to PyTorch so as to be timed."""
         self.compiled: deque[float] = deque(maxlen=_WINDOW)
         self.in_programs: deque[float] = deque(maxlen=_WINDOW)
 
 
 class Ledger:
-    def __init__(self, may_stop_listening: bool = False) -> None:
-        self._may_stop_listening = may_stop_listening
+    def __init__(self, is_a_loop: bool = False) -> None:
+        self._is_a_loop = is_a_loop
         self.overhead = 0.0
         """What recording has added to this step."""
         self.calls = 0
@@ -50,6 +55,11 @@ class Ledger:
         self._started, self._before = time.perf_counter(), paths.seconds()
         self.overhead = self._in_programs = 0.0
         self._calls_compiled = self._calls_not = self.calls = 0
+
+    @property
+    def is_timing_eager(self) -> bool:
+        """First sights are cold, so a long loop runs a few of its later steps in PyTorch."""
+        return self._is_a_loop and self._steps in _TIMED_IN_EAGER
 
     def count(self, tape: Tape, paths: Paths) -> None:
         """A tape that has just run."""
@@ -69,7 +79,9 @@ class Ledger:
         timings, is_uncompiled = self._timings[label], self._calls_not > self._calls_compiled
         timings.count += 1
         self._uncompiled.append(is_uncompiled)
-        if not self._calls_compiled:
+        if self.is_timing_eager:
+            timings.unwatched.append(seconds)
+        elif not self._calls_compiled:
             timings.eager.append(seconds - self.overhead - self.calls * _SECONDS_A_CALL)
         elif not self._calls_not:
             timings.compiled.append(seconds)
@@ -83,13 +95,13 @@ class Ledger:
             )
         self._balance -= self.calls * _SECONDS_A_CALL
         self._steps += 1
-        if self._steps == _TRIAL_STEPS and self._balance < 0 and self._may_stop_listening:
+        if self._steps == _TRIAL_STEPS and self._balance < 0 and self._is_a_loop:
             self.is_mostly_python = self._has_compared = True
             return (
                 "the steps make many small calls that no program holds, so watching them costs "
                 "more than compiling saves. From here on only the optimizers' steps are compiled"
             )
-        if len(timings.compiled) == _WINDOW and not self._has_compared:
+        if self._steps == _TIMED_IN_EAGER.stop and not self._has_compared:
             self._has_compared, gain = True, self.gain(paths)
             if gain.speedup is not None and gain.speedup * _NOTICEABLY_SLOWER < 1:
                 return (
@@ -104,6 +116,7 @@ class Ledger:
             return Gain(steps, paths.seconds()[0])
         compiled = sum(statistics.median(timings.compiled) for timings in known)
         share = sum(statistics.median(timings.in_programs) for timings in known) / compiled
-        is_known = all(timings.eager for timings in known)
-        eager = sum(min(timings.eager) for timings in known) if is_known else None
-        return Gain(steps, paths.seconds()[0], eager, compiled, share)
+        is_warm = all(timings.unwatched for timings in known)
+        samples = [timings.unwatched or timings.eager for timings in known]
+        eager = sum(map(min, samples)) if all(samples) else None
+        return Gain(steps, paths.seconds()[0], eager, compiled, share, _WARM if is_warm else _COLD)

@@ -18,6 +18,7 @@ from torchweft.capture.tape.forecast import Forecast
 from torchweft.capture.tape.modes import INFERENCE, clean_slate
 from torchweft.capture.tape.observation import HEAVY
 from torchweft.capture.tape.program import Call, EntryFails, NeedsCut, Program
+from torchweft.core import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.options import Options
@@ -171,7 +172,11 @@ class Paths:
     def _compiling(self, is_inference: bool = False) -> Iterator[None]:
         started = time.perf_counter()
         try:
-            with clean_slate(), torch.set_grad_enabled(not is_inference):
+            with (
+                private.quiet_fake_tensors(),
+                clean_slate(),
+                torch.set_grad_enabled(not is_inference),
+            ):
                 yield
         finally:
             self._seconds += time.perf_counter() - started

@@ -73,8 +73,10 @@ class Session(Cutter, TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.ledger.calls += 1
         if func in functions.METADATA:
+            if not (kwargs or self.tape.entries):
+                return func(*args)
             with private.disable_subclass_functions():
-                return func(*args, **kwargs) if kwargs else func(*args)
+                return func(*args, **(kwargs or _NO_KWARGS))
         with self.lock:
             if self.tape.entries and self._sequence_number != _sequence_number():
                 self.cut_behind(modes.OUTSIDE_THE_MODE)

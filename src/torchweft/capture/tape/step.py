@@ -37,6 +37,8 @@ class CompiledStep:
         tape_options: TapeOptions,
     ) -> None:
         functools.update_wrapper(self, step, updated=())
+        for optimizer in (x for x in owners if isinstance(x, Optimizer) and step == x.step):
+            step = functools.partial(_step_of, optimizer)
         self._step, self._owners, self._options = step, owners, options
         self._session = session = Session(options, tape_options, HANDLERS)
         self._modules = [owner for owner in owners if isinstance(owner, nn.Module)]
@@ -104,6 +106,11 @@ class CompiledStep:
         """
         with self._lock, self._autocasting():
             save(folder, self._step, self._owners, self._session, self._last_call, (args, kwargs))
+
+
+def _step_of(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """The method that was bound before the call would pass the override by."""
+    return optimizer.step(*args, **kwargs)
 
 
 def _batch(values: Iterable[Any]) -> Iterator[Tensor]:

@@ -133,7 +133,10 @@ class Training:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         session = self._session
-        if private.current_autograd_node() is not None or not self._is_wanted:
+        if private.current_autograd_node() is not None:
+            self._cause = "the optimizers step inside the backward. Step them after it"
+            return
+        if not self._is_wanted:
             return
         if self._installed is None:
             if private.has_function_mode(Session):  # Another has the step, and will report on it.
@@ -145,22 +148,27 @@ class Training:
             if session.has_given_up:
                 self._is_wanted = False
                 return self._uninstall()
-            if session.ledger.is_mostly_python:
-                private.remove_function_mode(session)
+            self._listen(not (session.ledger.is_mostly_python or session.ledger.is_timing_eager))
         if optimizer not in self._overrides:
             self._overrides[optimizer] = OptimizerOverride(session, optimizer)
             self._overrides[optimizer].install()
 
     def _install(self) -> None:
-        """The mode goes under the user's own, which are popped in the order they were pushed."""
         self._installed = stack = contextlib.ExitStack()
         self._cause = "no step with enough work in it made the same calls twice"
         stack.callback(private.let_dynamo_in, private.keep_dynamo_out())
         stack.callback(private.remove_function_mode, self._session)
-        modes = private.function_modes()
-        place = sum(isinstance(mode, private.DeviceContext) for mode in modes[:1])
-        private.set_function_modes([*modes[:place], self._session, *modes[place:]])
+        self._listen(True)
         self._session.begin_step()
+
+    def _listen(self, is_wanted: bool) -> None:
+        """The mode goes under the user's own, which are popped in the order they were pushed."""
+        modes = private.function_modes()
+        if not is_wanted:
+            private.remove_function_mode(self._session)
+        elif self._session not in modes:
+            place = sum(isinstance(mode, private.DeviceContext) for mode in modes[:1])
+            private.set_function_modes([*modes[:place], self._session, *modes[place:]])
 
     def _uninstall(self) -> None:
         if self._installed is None:
