@@ -3,6 +3,7 @@
 The task is to tell whether most of a sequence's tokens come from the upper half of the vocabulary.
 """
 
+import contextlib
 import tempfile
 
 import torch
@@ -25,7 +26,8 @@ def padded(examples):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
-def train(folder, compiles=True, examples=2000, layers=2, dropout=0.1):
+def train(folder, compiles="loop", examples=2000, layers=2, dropout=0.1):
+    """`compiles` is "loop", "model" or None."""
     torch.manual_seed(0)
     config = BertConfig(
         vocab_size=VOCABULARY,
@@ -39,7 +41,7 @@ def train(folder, compiles=True, examples=2000, layers=2, dropout=0.1):
         problem_type="single_label_classification",
     )
     model = BertForSequenceClassification(config)
-    if compiles:
+    if compiles == "model":
         # Not `torch_compile_backend="weft"`: Accelerate takes only the names on its own list.
         model.compile(backend="weft", dynamic=True)
     arguments = TrainingArguments(
@@ -52,7 +54,8 @@ def train(folder, compiles=True, examples=2000, layers=2, dropout=0.1):
         use_cpu=True,
     )
     trainer = Trainer(model, arguments, padded, sequences(examples), sequences(examples // 4))
-    trainer.train()
+    with torchweft.training() if compiles == "loop" else contextlib.nullcontext():
+        trainer.train()
     return trainer
 
 

@@ -1,5 +1,6 @@
 """A Lightning classifier with validation, where neither set fills its last batch."""
 
+import contextlib
 import tempfile
 
 import lightning
@@ -24,7 +25,7 @@ class Classifier(lightning.LightningModule):
     def __init__(self, compiles):
         super().__init__()
         self.network = Network()
-        if compiles:
+        if compiles == "model":
             # Only the network: `self.log` and Lightning's hooks would break the graph.
             self.network.compile(backend="weft")
 
@@ -50,12 +51,14 @@ def loader(count):
     return DataLoader(TensorDataset(features, features[:, :4].argmax(1)), batch_size=32)
 
 
-def train(folder, compiles=True, examples=1000, epochs=5):
+def train(folder, compiles="loop", examples=1000, epochs=5):
+    """`compiles` is "loop", "model" or None."""
     torch.manual_seed(0)
     trainer = lightning.Trainer(
         accelerator="cpu", max_epochs=epochs, default_root_dir=folder, logger=False
     )
-    trainer.fit(Classifier(compiles), loader(examples), loader(examples // 2))
+    with torchweft.training() if compiles == "loop" else contextlib.nullcontext():
+        trainer.fit(Classifier(compiles), loader(examples), loader(examples // 2))
     return trainer
 
 

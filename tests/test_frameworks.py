@@ -26,7 +26,8 @@ def compiling(times):
 
 
 @pytest.mark.long
-def test_hugging_face_trainer_compiles_once_for_all_lengths(tmp_path):
+@pytest.mark.parametrize("way", ["loop", "model"])
+def test_hugging_face_trainer_compiles_once_for_all_lengths(way, tmp_path):
     def run(compiles):
         folder = tmp_path / str(compiles)
         trainer = train(str(folder), compiles, examples=44, layers=1, dropout=0.0)
@@ -36,9 +37,9 @@ def test_hugging_face_trainer_compiles_once_for_all_lengths(tmp_path):
         return torch.tensor(figures), load_file(checkpoint)
 
     train = training_of("hf_trainer")
-    with compiling(times=2):  # For training, and for evaluation.
-        found = run(True)
-    assert_close(found, run(False))
+    with compiling(times=2):  # Also for the update, or for evaluation.
+        found = run(way)
+    assert_close(found, run(None))
 
 
 @pytest.mark.parametrize(
@@ -55,13 +56,14 @@ def test_lora_with_gradient_accumulation(compiles, times):
     assert_close(found, run(None))
 
 
-def test_lightning_with_validation_and_ragged_batches(tmp_path):
+@pytest.mark.parametrize(("way", "times"), [("loop", 1), ("model", 3)])
+def test_lightning_with_validation_and_ragged_batches(way, times, tmp_path):
     def run(compiles):
         trainer = train(tmp_path / str(compiles), compiles, examples=84, epochs=2)
         checkpoint = torch.load(trainer.checkpoint_callback.best_model_path)
         return trainer.callback_metrics, checkpoint["state_dict"]
 
     train = training_of("lightning_module")
-    with compiling(times=3):  # Validation at the first size and then at any; training at any.
-        found = run(True)
-    assert_close(found, run(False))
+    with compiling(times):  # A model's validation compiles at the first size and then at any.
+        found = run(way)
+    assert_close(found, run(None))

@@ -180,6 +180,20 @@ def transform_runs_on_a_result(job, x, is_late):
     return update(job, torch.vmap(torch.dot)(y := job.net(x), y).mean())
 
 
+@case
+def model_is_traced_late(job, x, is_late):
+    loss = plain_step(job, x)
+    return loss, torch.jit.trace(job.net, x)(x).detach() if is_late else None
+
+
+@case
+def container_has_tensors_of_its_own(job, x, is_late):
+    if not hasattr(job.net, "shift"):
+        job.net.register_buffer("shift", torch.randn(4, 3))
+        job.net.scale = nn.Parameter(torch.ones(4))
+    return update(job, (job.net(x) @ job.net.shift).square().mean())
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_it_does_as_eager_does(name):
     def story(job):

@@ -135,6 +135,16 @@ def without_function_modes() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_jit_tracer() -> Iterator[None]:
+    state = torch._C._get_tracing_state()
+    try:
+        torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+        yield
+    finally:
+        torch._C._set_tracing_state(state)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     stack = []
     try:

@@ -30,6 +30,7 @@ def current_modes() -> Modes | None:
         or private.are_transforms_active()
         or forward_ad._current_level >= 0
         or torch.is_anomaly_enabled()
+        or private.is_jit_tracing()
     ):
         return None
     return (
@@ -86,6 +87,7 @@ def clean_slate(is_inference: bool = False) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for context in (
             private.outside_transforms,
+            private.without_jit_tracer,
             private.disable_dispatch_modes,
             private.without_function_modes,
             private.without_saved_tensor_hooks,

@@ -40,16 +40,14 @@ class Blueprint(NamedTuple):
         return self._forward(iter(tensors), *args)
 
     def _forward(self, tensors: Iterator[Tensor], *args: Any) -> Any:
+        own = {name: next(tensors) if is_there else None for name, is_there in self.tensors}
         if self.kind is nn.Sequential:
             (value,) = args
             for child in self.children:
                 value = child._forward(tensors, value)
             return value
         double = object.__new__(self.kind)
-        vars(double).update(self.attributes)
-        vars(double).update(
-            (name, next(tensors) if there else None) for name, there in self.tensors
-        )
+        vars(double).update(self.attributes, **own)
         return double.forward(*args)
 
 

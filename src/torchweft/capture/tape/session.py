@@ -150,7 +150,7 @@ class Session(Cutter, TorchFunctionMode):
         else:
             moves = func in functions.MOVES_STATE or functions.written_by(func, args, kwargs)
             may_begin = not moves and self.wants_inference()
-        return may_begin and os.getpid() == self._process and not private.is_jit_tracing()
+        return may_begin and os.getpid() == self._process
 
     def wants_inference(self) -> bool:
         """Whether to defer the use of a weight without gradients that is about to be made."""
