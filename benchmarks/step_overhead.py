@@ -38,11 +38,11 @@ def main(steps="100000"):
     print(f"resident: {before:.1f} MiB before {steps} steps, {resident_mib():.1f} MiB after")
 
     # The same call, with a range of no kernels handed to the native code.
-    ((program,),) = step._programs.values()
-    for action in program._run._actions:
+    (compilation,) = step._session.paths.compilations
+    for action in compilation.forward.executables[0]()._actions:
         if isinstance(action, Segment):
             action._names = []
-    print(f"guards and call: {median_us(step, batches):.1f} us")
+    print(f"Python and call: {median_us(step, batches):.1f} us")
 
 
 if __name__ == "__main__":
