@@ -39,6 +39,7 @@ def run(given: argparse.Namespace) -> int:
     process, sys.argv = os.getpid(), command
     if not sys.flags.safe_path:
         sys.path[0] = os.getcwd() if given.module else os.path.dirname(os.path.realpath(command[0]))
+    context._warns = False  # The summary says the same.
     try:
         with context:
             if given.module:

@@ -1,5 +1,7 @@
 """What could tell a deferred call from one that has run. Each case does as in eager."""
 
+import functools
+import gc
 import itertools
 import threading
 import warnings
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from step_jobs import Job, like_eager, plain_step, update
 from torch import nn, optim
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -208,6 +211,43 @@ def test_it_does_as_eager_does(name):
         gain=lambda job: nn.Parameter(torch.ones(3)),
         close={"rtol": 1e-5, "atol": 1e-5},
     )
+
+
+def reorder_tensors(net, monkeypatch):
+    prune.l1_unstructured(net[1], "weight", 0.25)
+    prune.remove(net[1], "weight")
+
+
+def reorder_children(net, monkeypatch):
+    net._modules["1"] = net._modules.pop("1")
+
+
+def replace_a_function(net, monkeypatch, linear=F.linear):
+    monkeypatch.setattr(F, "linear", functools.wraps(linear)(lambda *args: linear(*args) + 1))
+
+
+@pytest.mark.parametrize("change", [reorder_tensors, reorder_children, replace_a_function])
+def test_a_stock_module_is_changed_between_steps(change):
+    def story(job):
+        before = job.train()
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            change(job.net, monkeypatch)
+            return before, job.train()
+
+    like_eager(
+        story=story,
+        most=2,
+        net=lambda: nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Tanh()),
+        close={"rtol": 1e-5, "atol": 1e-5},
+    )
+
+
+def test_garbage_from_a_compilation_does_not_cause_another():
+    gc.disable()
+    try:
+        like_eager(story=lambda job: job.train(6))
+    finally:
+        gc.enable()
 
 
 def test_results_that_outlive_the_step_depend_on_each_other():

@@ -11,7 +11,7 @@ from torchweft.capture.origins import remark_here, warn_user
 from torchweft.capture.tape import modes, pending
 from torchweft.capture.tape.entries import Entry
 from torchweft.capture.tape.ledger import Ledger
-from torchweft.capture.tape.paths import Paths
+from torchweft.capture.tape.paths import MOST_PROGRAMS, Paths
 from torchweft.capture.tape.randomness import Winding
 from torchweft.capture.tape.tape import Precedent, Tape
 from torchweft.core import private
@@ -78,9 +78,12 @@ class Cutter:
             self._take_over_from(tape)
 
     def _take_over_from(self, tape: Tape) -> None:
+        if len(self._successors) > MOST_PROGRAMS:  # The tapes before them may never come again.
+            self._successors.clear()
         if tape.program:
             self._successors[self._previous] = tape.precedent
-        self._previous = tape.last
+        # A compilation may have left this tape to the collector, and its shells would look held.
+        tape.precedent, self._previous = Precedent(), tape.last
         if precedent := self._successors.pop(tape.last, None):
             self.tape.guide, self.tape.precedent = precedent.guide, precedent
         self.has_bridges |= tape.has_bridges

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not
+from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from torchweft.capture.tape.operands import StateKinds
 
@@ -18,6 +20,13 @@ _STOCK = frozenset(
     LayerNorm RMSNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d MaxPool1d MaxPool2d AvgPool1d
     AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish
     Tanh Sigmoid Softplus Hardswish Softmax LogSoftmax RNNCell GRUCell LSTMCell""".split()
+)
+# What they call, which tools for quantisation replace.
+_functions_of = attrgetter(
+    *"""linear conv1d conv2d conv3d pad embedding dropout layer_norm rms_norm group_norm batch_norm
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d relu
+    hardtanh leaky_relu prelu elu selu gelu silu mish softplus hardswish softmax
+    log_softmax""".split()
 )
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TABLES = ("_parameters", "_buffers")
@@ -55,11 +64,16 @@ def _is_simple(value: Any) -> bool:
     return all(map(_is_simple, value)) if type(value) is tuple else type(value) in _SIMPLE
 
 
+def _is_pytorchs(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`.
+    return home.startswith("torch.") or type(function) is BuiltinFunctionType
+
+
 def _blueprint(module: Any) -> Blueprint | None:
     kind, attributes = type(module), vars(module)
     if (
         kind not in _STOCK
-        or not kind.forward.__module__.startswith("torch.nn.")
+        or not all(map(_is_pytorchs, (kind.forward, *_functions_of(functional))))
         or any(map(attributes.get, _HOOKS))
         or attributes.get("momentum", 0) is None  # It reads its count of batches.
         or (module._modules and kind is not nn.Sequential)
@@ -120,6 +134,8 @@ class WatchedModule:
                 and [*map(is_not, held, repeat(None))] == self._present
                 and [*map(len, self._hooks)] == self._hook_counts
                 and self._children == self._children_before
+                and [*chain(*self._tables, *self._children)] == self._names
+                and _functions_of(functional) == self._functions
             )
         except (RuntimeError, ValueError):  # Tensors or arrays were compared.
             return False
@@ -133,6 +149,8 @@ class WatchedModule:
         self._hook_counts = [*map(len, self._hooks)]
         self._children = [part._modules for part in parts]
         self._children_before = [children.copy() for children in self._children]
+        self._names = [*chain(*self._tables, *self._children)]  # Equal dicts may differ in order.
+        self._functions = _functions_of(functional)
         blueprint = _blueprint(self.module)
         self.blueprint = self._known.setdefault(blueprint, blueprint)
         self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from torchweft.capture.origins import remark_here
 from torchweft.capture.tape import gradients
 from torchweft.capture.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
 from torchweft.capture.tape.forecast import Forecast
@@ -132,7 +133,7 @@ class Paths:
         if not self._is_wanted(ending, is_whole):
             return None
         if limit := self._is_full(call.entries):
-            self._complain(Remark(call.entries[0].line, f"a new path runs in PyTorch, as {limit}"))
+            self._complain(remark_here(f"a new path runs in PyTorch, as {limit}"))
             return None
         with self._compiling(call.entries[0].modes[INFERENCE]):
             made = self._compile(ending, call, numbers)
@@ -182,7 +183,7 @@ class Paths:
             self._seconds += time.perf_counter() - started
 
     def _compile(self, ending: _Ending, call: Call, numbers: Numbers) -> Program | None:
-        cause, line = self._cause(ending, call, numbers), call.entries[0].line
+        cause, line = self._cause(ending, call, numbers), remark_here("").line
         if ending.programs and not set(ending.programs[-1].outputs).issuperset(call.live):
             live = {*call.live, *ending.programs[-1].outputs}
             call = call._replace(live=live)
@@ -231,7 +232,7 @@ class Paths:
             self.exclude(failure.entry, f"Weft cannot trace this call: {failure}")
         else:
             ending.has_failed = True
-            self._complain(Remark(entries[0].line, f"a path runs in PyTorch, because {failure}"))
+            self._complain(remark_here(f"a path runs in PyTorch, because {failure}"))
 
     def exclude(self, entry: Entry, cause: str) -> None:
         """From now on PyTorch runs the call."""

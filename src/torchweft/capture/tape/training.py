@@ -106,7 +106,7 @@ class Training:
         self._installed: contextlib.ExitStack | None = None
         self._stack = contextlib.ExitStack()
         self._cause = "no torch.optim.Optimizer took a step on this thread"
-        self._is_wanted = True
+        self._is_wanted = self._warns = True
 
     def __enter__(self) -> Training:
         if self._thread is not None:
@@ -122,7 +122,12 @@ class Training:
         pending.annotate(error)
         with self._stack:
             self._uninstall()
-        if kind is None and self._is_wanted and not self._session.paths.compilations:
+        if (
+            kind is None
+            and self._is_wanted
+            and self._warns
+            and not self._session.paths.compilations
+        ):
             warn_user(f"Weft compiled nothing: {self._why_nothing()}.")
 
     def _why_nothing(self) -> str:
