@@ -40,6 +40,12 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """The first `torch.compile` of a process turns that off, for eager too."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture
 def two_ice_lake_cores(monkeypatch):
     """For tests of an arena's size, which includes a few times the L2 cache for each thread."""

@@ -31,7 +31,7 @@ def progress(describe: Callable[[], str]) -> Iterator[None]:
 
     columns, rows = shutil.get_terminal_size()  # tqdm draws nothing on one that reports no size.
     looks = {"ncols": columns - 1, "nrows": rows, "bar_format": "{elapsed} {desc}", "leave": False}
-    with _Bar(disable=None, delay=QUIET_SECONDS, **looks) as bar:
+    with _Bar(disable=None, delay=QUIET_SECONDS, mininterval=0, **looks) as bar:
         if bar.disable:
             yield
             return
