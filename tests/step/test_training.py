@@ -158,6 +158,7 @@ def test_it_says_when_it_compiled_nothing():
 MODULE = """
 import os, signal, sys
 print(__name__, sys.argv[1:], os.path.basename(sys.argv[0]), flush=True)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits none.
 os.kill(os.getpid(), signal.SIGINT)
 """
 

@@ -22,6 +22,7 @@ _FRAMEWORK = (
     *(f"{Path(package.__file__ or '').parent}/" for package in (torch, sympy, mpmath)),
     f"{Path(__file__).parents[1]}/",
 )
+_INSTALLED = "-packages/"
 
 
 class Author(Enum):
@@ -34,7 +35,7 @@ class Author(Enum):
 def author_of_file(path: str) -> Author:
     if path.startswith(_FRAMEWORK):
         return Author.FRAMEWORK
-    is_standard = path.startswith(sysconfig.get_path("stdlib")) and "-packages" not in path
+    is_standard = path.startswith(sysconfig.get_path("stdlib")) and _INSTALLED not in path
     return Author.PYTHON if is_standard or path.startswith("<frozen") else Author.USER
 
 
@@ -60,18 +61,23 @@ def _own_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost that is not in an installed library either, if there is one."""
     own = frame = caller(frame, Author.PYTHON, Author.FRAMEWORK)
     while own and (
-        "-packages" in own.f_code.co_filename
+        _INSTALLED in own.f_code.co_filename
         or author_of_file(own.f_code.co_filename) is not Author.USER
     ):
         own = own.f_back
     return own or frame
 
 
+def own_line(line: str) -> str:
+    """`line`, unless it is in an installed library. Then, the user's line that is running."""
+    return user_line(_own_frame(sys._getframe())) if _INSTALLED in line else line
+
+
 def remark_here(text: str) -> Remark:
     """At the user's own line. The text also names the library that the line called, if any."""
     frame = sys._getframe()
     own, innermost = user_line(_own_frame(frame)), user_line(frame)
-    inside = "" if own == innermost else f"in {innermost.rpartition('-packages/')[2]}, "
+    inside = "" if own == innermost else f"in {innermost.rpartition(_INSTALLED)[2]}, "
     return Remark(own, inside + text)
 
 

@@ -82,8 +82,7 @@ class Cutter:
             self._successors.clear()
         if tape.program:
             self._successors[self._previous] = tape.precedent
-        # A compilation may have left this tape to the collector, and its shells would look held.
-        tape.precedent, self._previous = Precedent(), tape.last
+        self._previous = tape.last
         if precedent := self._successors.pop(tape.last, None):
             self.tape.guide, self.tape.precedent = precedent.guide, precedent
         self.has_bridges |= tape.has_bridges

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchweft.capture.origins import remark_here
+from torchweft.capture.origins import own_line, remark_here
 from torchweft.capture.tape import gradients
 from torchweft.capture.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
 from torchweft.capture.tape.forecast import Forecast
@@ -183,7 +183,7 @@ class Paths:
             self._seconds += time.perf_counter() - started
 
     def _compile(self, ending: _Ending, call: Call, numbers: Numbers) -> Program | None:
-        cause, line = self._cause(ending, call, numbers), remark_here("").line
+        cause, line = self._cause(ending, call, numbers), own_line(call.entries[0].line)
         if ending.programs and not set(ending.programs[-1].outputs).issuperset(call.live):
             live = {*call.live, *ending.programs[-1].outputs}
             call = call._replace(live=live)

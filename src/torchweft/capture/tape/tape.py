@@ -216,9 +216,13 @@ class Tape:
         is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
         call = Call(self.entries, self._numbers, self.slots.tensors, self._live(), is_last)
         self._require_unchanged_inputs()
+        compilations = len(self._paths.compilations)
         found = may_compile and not is_in_checkpoint and self._paths.program(call, is_whole)
         if not (found and self._run_program(call, *found)):
             self._run_in_pytorch(call.live, call.live)
+        if len(self._paths.compilations) > compilations:
+            # It may have left these frames to the collector, so that the shells would look held.
+            self.precedent = Precedent(self.guide)
 
     def wind_up(self) -> None:
         """After `run` has raised. Python has gone on, so the tensors must too if they can."""
@@ -292,7 +296,7 @@ class Tape:
             for slot in inputs:
                 tensors[slot] = None
             self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors.copy())
-        tensors.clear()  # What a compilation has left for the collector may hold this list.
+        tensors.clear()
 
     def _run_in_pytorch(self, live: Collection[int], kept: Iterable[int]) -> list[Any]:
         values: list[Any] = [
