@@ -22,15 +22,15 @@ test-long: $(INSTALLED)
 	$(PYTEST) -m long $(ARGS)
 
 test-browser: $(INSTALLED)
-	$(BIN)/pytest -m browser tests/test_report.py $(ARGS)
+	$(BIN)/pytest -m browser tests/report/test_report.py $(ARGS)
 
 test-cubins: $(INSTALLED)
-	$(BIN)/pytest -m cubins tests/gpu/test_cubins.py $(ARGS)
+	$(BIN)/pytest -m cubins tests/targets/cuda/test_cubins.py $(ARGS)
 
 # Each is the vector bits, the KiB of L1 and of L2, the threads and, if given, eager's instructions.
 PROCESSORS ?= 128,32,256,1,default 256,64,2048,8 512,48,1280,2
-KERNEL_TESTS ?= tests/support $(patsubst %,tests/test_%.py,attention convolution dynamic kernels \
-	memory numerics random_programs recurrent tuning)
+KERNEL_TESTS ?= tests/targets/cpu tests/lowering tests/runtime/test_memory.py \
+	tests/runtime/test_tuning.py tests/frontend/test_dynamic.py tests/test_random_programs.py
 
 test-processors: $(INSTALLED)
 	@status=0; for processor in $(PROCESSORS); do \
@@ -44,7 +44,7 @@ test-processors: $(INSTALLED)
 # It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
-	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu $(ARGS)
+	PYTHONPATH=src $(PYTHON) -m pytest tests/targets/cuda $(ARGS)
 
 cubins: $(INSTALLED)
 	$(BIN)/python tools/cubins.py $(ARGS)

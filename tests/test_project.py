@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
 LAYERS = """
-    core descriptors ir lowering passes schedule runtime targets pipeline
-    saving capture report _api _script __init__ __main__
+    compat core descriptors ir lowering graph schedule runtime targets pipeline
+    saving frontend report _api _script __init__ __main__
 """
 
 

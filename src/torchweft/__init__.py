@@ -13,9 +13,6 @@ from torchweft._api import (
     register_lowering,
     training,
 )
-from torchweft.capture.export.compiled import compile_joint
-from torchweft.capture.export.export import export_joint
-from torchweft.capture.export.joint import Joint
 from torchweft.core.errors import (
     CaptureError,
     InternalError,
@@ -23,6 +20,9 @@ from torchweft.core.errors import (
     ToolchainError,
     WeftError,
 )
+from torchweft.frontend.export.compiled import compile_joint
+from torchweft.frontend.export.export import export_joint
+from torchweft.frontend.export.joint import Joint
 
 __all__ = [
     "CaptureError",

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from torchweft.capture import in_place
-from torchweft.capture.scope import ScopedBackend, under_autocast
-from torchweft.capture.settings import optimize
-from torchweft.capture.tape.step import CompiledStep
-from torchweft.capture.tape.training import Training
-from torchweft.capture.wrapper import keep_names
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.options import Options, TapeOptions
 from torchweft.core.records import Compilation, Trace
 from torchweft.core.registry import registry
+from torchweft.frontend import in_place
+from torchweft.frontend.scope import ScopedBackend, under_autocast
+from torchweft.frontend.settings import optimize
+from torchweft.frontend.tape.step import CompiledStep
+from torchweft.frontend.tape.training import Training
+from torchweft.frontend.wrapper import keep_names
 from torchweft.report.check import compare
 from torchweft.report.check.verdict import Verdict
 from torchweft.report.report import Report

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from torchweft._api import explain, training
-from torchweft.capture.tape.training import Training
+from torchweft.frontend.tape.training import Training
 from torchweft.report import wording
 
 _SHOWN_CUTS = 3

@@ -13,15 +13,15 @@ from torch.fx import Graph
 from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord
+from torchweft.graph.failures import reports_failures
+from torchweft.graph.products import merge_products
+from torchweft.graph.simplify import simplify
 from torchweft.ir.index import Shape
 from torchweft.ir.loops import Kernel
 from torchweft.ir.printer import show_pipeline, show_program
 from torchweft.ir.verifier import verify_pipeline, verify_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
-from torchweft.passes.failures import reports_failures
-from torchweft.passes.products import merge_products
-from torchweft.passes.simplify import simplify
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.plan import Code
 from torchweft.runtime.processor import host_processor

@@ -14,7 +14,7 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate
 
-from torchweft.core.private import PythonPrinter
+from torchweft.compat.private import PythonPrinter
 
 Values = dict[str, Any]
 """The value of each symbol in one call, by name."""

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
+from torchweft.compat.private import OpOverloadPacket
 from torchweft.core.devices import uses_triton
-from torchweft.core.private import OpOverloadPacket
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import stages

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.core.private import decomposition_table
+from torchweft.compat.private import decomposition_table
 from torchweft.lowering.builder import Rules, overloads
 
 aten = torch.ops.aten

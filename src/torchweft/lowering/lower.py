@@ -11,10 +11,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from torchweft.compat.private import OpOverload
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST, has_target, uses_triton
 from torchweft.core.graph import TensorType, tensor_types
-from torchweft.core.private import OpOverload
 from torchweft.ir import index as ix
 from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from torchweft.core.private import Max, ShapeEnv, ValueRanges, int_oo
+from torchweft.compat.private import Max, ShapeEnv, ValueRanges, int_oo
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
+from torchweft.compat.private import below_autograd, disable_autocast
 from torchweft.core.devices import uses_triton
-from torchweft.core.private import below_autograd, disable_autocast
 from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix

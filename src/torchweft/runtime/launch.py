@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.drivers import Driver
 from torchweft.core.errors import ToolchainError
 from torchweft.core.symbolic import Values

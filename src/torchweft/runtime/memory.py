@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from torchweft.core.private import empty_strided_cpu, storage_use_count
+from torchweft.compat.private import empty_strided_cpu, storage_use_count
 
 # The system's allocator keeps smaller blocks mapped by itself.
 _SMALLEST_POOLED_BYTES = 128 * 1024

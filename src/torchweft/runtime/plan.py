@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchweft.core.private import TORCH_LIBRARY
+from torchweft.compat.private import TORCH_LIBRARY
 from torchweft.ir.expr import Fault
 from torchweft.ir.index import Size
 from torchweft.ir.loops import Attention, Buffer, Kernel, Matmul, Nest

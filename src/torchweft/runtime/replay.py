@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.drivers import Driver
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix

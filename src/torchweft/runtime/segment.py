@@ -6,7 +6,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.ir.index import hint
 from torchweft.ir.loops import Buffer, Kernel

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.private import below_autograd, disable_autocast
 from torchweft.core.errors import SavedStepError
 from torchweft.core.graph import strided_view
-from torchweft.core.private import below_autograd, disable_autocast
 from torchweft.lowering.calls import with_strides
 from torchweft.runtime.plan import openmp
 from torchweft.saving import codec, library, operators

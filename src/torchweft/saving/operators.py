@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from torchweft.compat.private import OpOverload
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import SavedStepError, Unsavable
-from torchweft.core.private import OpOverload
 
 # These names, and what they do with their arguments, are part of the format.
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {

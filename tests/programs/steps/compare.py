@@ -8,7 +8,7 @@ from unittest import mock
 
 from programs.steps.observe import FILE, Run
 from torchweft import CaptureError
-from torchweft.capture.tape.program import Program
+from torchweft.frontend.tape.program import Program
 
 TOLERANCE = 1e-8
 _LATE_GRADIENT = re.compile(rf"{FILE}:(\d+).*the gradient of an intermediate tensor is asked for")

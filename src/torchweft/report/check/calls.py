@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchweft.capture.snapshot import trees
-from torchweft.capture.snapshot.snapshot import Snapshot
+from torchweft.frontend.snapshot import trees
+from torchweft.frontend.snapshot.snapshot import Snapshot
 
 Results = dict[str, Tensor]
 """The outputs, and all state that was changed, by name."""

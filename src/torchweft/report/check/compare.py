@@ -8,9 +8,9 @@ from typing import Any, get_args
 
 import torch
 
-from torchweft.capture.snapshot.snapshot import Snapshot
-from torchweft.capture.tape.step import CompiledStep
 from torchweft.core.errors import CaptureError, Untraceable
+from torchweft.frontend.snapshot.snapshot import Snapshot
+from torchweft.frontend.tape.step import CompiledStep
 from torchweft.report.check.calls import BackwardFails, Call, Results
 from torchweft.report.check.draws import Replay
 from torchweft.report.check.kernels import Inspection, has_nan

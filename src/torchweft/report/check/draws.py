@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from torchweft.capture import schemas
-from torchweft.capture.compiled import draw_seed
-from torchweft.capture.origins import user_line
+from torchweft.compat import private
 from torchweft.core import graph as aten_graph
-from torchweft.core import private
 from torchweft.core.symbolic import SEED, Values, evaluator
+from torchweft.frontend import schemas
+from torchweft.frontend.compiled import draw_seed
+from torchweft.frontend.origins import user_line
 from torchweft.lowering.decompositions import RANDOM_DECOMPOSITIONS
 from torchweft.report.check.references import uniform
 

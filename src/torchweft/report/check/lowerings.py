@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from torchweft.capture.origins import user_line
-from torchweft.capture.recorder import tensors_in
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.registry import registry
+from torchweft.frontend.origins import user_line
+from torchweft.frontend.recorder import tensors_in
 from torchweft.lowering.decompositions import DECOMPOSITIONS
 from torchweft.lowering.table import LOWERINGS
 from torchweft.report.check.tolerance import Comparison, beyond_rounding

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchweft.capture import schemas
-from torchweft.capture.recorder import tensors_in
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.graph import is_plain
+from torchweft.frontend import schemas
+from torchweft.frontend.recorder import tensors_in
 from torchweft.lowering.calls import with_strides
 
 # Words in the names of operators whose last bits are up to the implementation.

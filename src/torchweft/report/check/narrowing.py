@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map
 
+from torchweft.compat import private
 from torchweft.core import graph as aten_graph
-from torchweft.core import private
 from torchweft.core.graph import Attending, TensorType
 from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from torchweft.core import private
+from torchweft.compat import private
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.core import private
+from torchweft.compat import private
 from torchweft.core.graph import Attending
 from torchweft.core.symbolic import SEED, Values, evaluator
 

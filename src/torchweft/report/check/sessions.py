@@ -8,14 +8,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from torchweft.capture import tape as tape_package
-from torchweft.capture.tape.ledger import Ledger
-from torchweft.capture.tape.modes import GRAD
-from torchweft.capture.tape.paths import Paths
-from torchweft.capture.tape.program import Program
-from torchweft.capture.tape.session import Session
-from torchweft.capture.tape.tape import Tape
 from torchweft.core.registry import registry
+from torchweft.frontend import tape as tape_package
+from torchweft.frontend.tape.ledger import Ledger
+from torchweft.frontend.tape.modes import GRAD
+from torchweft.frontend.tape.paths import Paths
+from torchweft.frontend.tape.program import Program
+from torchweft.frontend.tape.session import Session
+from torchweft.frontend.tape.tape import Tape
 
 
 class Tally(Ledger):

@@ -1,0 +1,268 @@
+"""The `torch.compile` backend: from Dynamo's graph to a compiled function."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import rebind_unbacked
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from torchweft.compat import private
+from torchweft.core.devices import autocast
+from torchweft.core.errors import Untraceable
+from torchweft.core.options import Options
+from torchweft.core.records import Compilation
+from torchweft.core.registry import registry
+from torchweft.frontend import dynamo, formulas, in_place, pieces
+from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
+from torchweft.frontend.joint import Argument
+from torchweft.frontend.repairs import repair
+from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.trial import Trial
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_OVERLAP = "an input that is written shares memory with another"
+_FORWARD_MODE = "forward-mode differentiation is on"
+_NOT_AS_TRACED = "PyTorch gave it a tensor of another layout or type than it foretold"
+
+
+def backend(
+    graph: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="weft")` calls."""
+    compiler = Backend(Options.parse({"mode": mode, **(options or {})}))
+    compiled = compiler(graph, inputs)
+    in_place.note(compiler.compilations)
+    return compiled
+
+
+class Backend:
+    """A backend that remembers what it compiled."""
+
+    __name__ = "weft"
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.compilations: list[Compilation] = []
+
+    def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        compilation = Compilation(
+            self._cause(), line=_first_line(graph), graph_break=dynamo.break_that_ends(graph)
+        )
+        compilation.forward.seconds["dynamo"] = dynamo.seconds_so_far()
+        self.compilations.append(compilation)
+        registry().compilations.append(compilation)
+        dynamo.guard_against_new_hooks()
+        with compilation.forward.compiling(compilation.line):
+            repair(graph)
+            return self._compile_whole(graph, inputs, compilation)
+
+    def _cause(self) -> str:
+        return dynamo.failed_guard() or dynamo.first_call()
+
+    def _compile_whole(
+        self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
+    ) -> Callable[..., Any]:
+        # Dynamo's examples know nothing of an autocast that only the backend applies.
+        if self.options.precision or not pieces.can_be_cut(graph):
+            return self._compile(graph, inputs, compilation)
+        for node in graph.graph.nodes:
+            is_call = node.op.startswith("call_") and node.target is not operator.getitem
+            if is_call and (reason := pieces.reason_for(node)):
+                compilation.forward.fallbacks.append(
+                    f"a call at {_user_line(node) or '?'}, as {reason}"
+                )
+        return pieces.cut(graph, functools.partial(self._compile_piece, compilation))
+
+    def _compile_piece(self, compilation: Compilation, graph: GraphModule) -> Callable[..., Any]:
+        examples = [*map(pieces.example_of, graph.graph.find_nodes(op="placeholder"))]
+        run, matches = self._compile(graph, examples, compilation), pieces.matcher(examples)
+
+        def checked(*args: Any) -> Any:
+            if matches(args):
+                return run(*args)
+            _list_fallback(graph, compilation, _NOT_AS_TRACED)
+            return graph(*args)
+
+        return checked
+
+    def _compile(
+        self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
+    ) -> Callable[..., Any]:
+        program = _Program(graph, self.options)
+        try:
+            fake_mode, arguments = _describe(graph, inputs)
+            tracer = Tracer(fake_mode, self.options)
+            compiled = CompiledFunction(
+                program, arguments, tracer, compilation, compilation.forward
+            )
+        except Untraceable as cause:
+            _list_fallback(graph, compilation, cause)
+            return program.eager
+        trial = Trial(graph, program.eager)
+        compilation.trials.append(weakref.ref(trial))
+
+        def run(*args: Any) -> Any:
+            if forward_ad._current_level >= 0:  # Dynamo has no guard on it.
+                _list_fallback(graph, compilation, _FORWARD_MODE)
+                return program.eager(*args)
+            started = time.perf_counter()
+            try:
+                outputs = compiled(*args)
+            except InputsOverlap:
+                _list_fallback(graph, compilation, _OVERLAP)
+                return program.eager(*args)
+            trial.note(args, started)
+            return program.nested(outputs)
+
+        return run
+
+
+def _list_fallback(graph: GraphModule, compilation: Compilation, reason: object) -> None:
+    entry = f"a graph that starts at {_first_line(graph)}, because {reason}"
+    if entry not in compilation.forward.fallbacks:
+        compilation.forward.fallbacks.append(entry)
+
+
+def _first_line(graph: GraphModule) -> str:
+    return next(filter(None, map(_user_line, graph.graph.nodes)), "?")
+
+
+def _user_line(node: Node) -> str | None:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return dynamo.user_line(frames)
+
+
+def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:
+    """Dynamo's own examples have the symbolic sizes, which its guards are written in."""
+    if forward_ad._current_level >= 0:
+        raise Untraceable(_FORWARD_MODE)
+    context = private.TracingContext.try_get()
+    fake_mode = (
+        context.fake_mode if context else private.FakeTensorMode(shape_env=private.ShapeEnv())
+    )
+    arguments = []
+    for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        example = node.meta.get("example_value", real) if context else real
+        if isinstance(real, torch.ScriptObject):  # Dynamo's example is as its own trace left it.
+            example = private.maybe_to_fake_obj(fake_mode, real)
+        if not isinstance(real, Tensor):
+            arguments.append(Argument(example))
+            continue
+        is_plain = type(real).__torch_dispatch__ in (
+            Tensor.__torch_dispatch__,
+            private.FakeTensor.__torch_dispatch__,
+        )
+        if not is_plain and not private.is_traceable_wrapper_subclass(real):
+            raise Untraceable(f"{type(real).__name__} has no __tensor_flatten__")
+        number = _number_in(node)
+        arguments.append(Argument(example, real.requires_grad, real.is_leaf, number))
+        if _hinted_layout(example) != _hinted_layout(real):
+            raise Untraceable("the shape or the strides of an input are changed")
+    return fake_mode, arguments
+
+
+def _hinted_layout(tensor: Tensor) -> list[Any]:
+    if tensor.layout is not torch.strided:
+        return []
+    sizes = (*tensor.shape, *tensor.stride())
+    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+
+
+def _number_in(placeholder: Node) -> Any:
+    """The number that an input stands for, even if only an inner graph reads it."""
+    memo = getattr(placeholder.meta.get("example_value"), "item_memo", None)
+    if isinstance(memo, torch.SymFloat) and _has_hint(memo):
+        return memo
+    return next((n for n in map(_number_of, placeholder.users) if n is not None), None)
+
+
+def _has_hint(value: Any) -> bool:
+    return isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint()
+
+
+def _number_of(node: Node) -> Any:
+    """The number that this node reads from an input, if Dynamo's guards know it by a symbol.
+
+    That is how Dynamo passes a Python float.
+    """
+    value = node.meta.get("example_value")
+    reads_input = node.target == "item" and [x.op for x in node.all_input_nodes] == ["placeholder"]
+    return value if reads_input and _has_hint(value) else None
+
+
+class _Program:
+    """Dynamo's graph as a function of flat inputs and outputs."""
+
+    def __init__(self, graph: GraphModule, options: Options) -> None:
+        self._graph, self._autocast_type = graph, options.autocast_type
+        self._structure: Any = None
+        self._is_flat = False
+
+    def __call__(self, tracer: Tracer, inputs: Sequence[Any]) -> Sequence[Any]:
+        with autocast(self._autocast_type):
+            outputs = _Interpreter(self._graph, tracer).run(*inputs, enable_io_processing=False)
+        flat, self._structure = tree_flatten(outputs)
+        self._is_flat = (
+            isinstance(outputs, tuple | list)
+            and self._structure.num_children == len(flat)
+            and all(a is b for a, b in zip(outputs, flat, strict=True))
+        )
+        return flat
+
+    def nested(self, outputs: list[Any]) -> Any:
+        return tuple(outputs) if self._is_flat else tree_unflatten(outputs, self._structure)
+
+    def eager(self, *args: Any) -> Any:
+        with autocast(self._autocast_type):
+            return self._graph(*args)
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, graph: GraphModule, tracer: Tracer) -> None:
+        super().__init__(graph)
+        self.extra_traceback, self._tracer = False, tracer
+
+    def run_node(self, node: Node) -> Any:
+        if line := _user_line(node):
+            self._tracer.move_to(line)
+        shape_env = self._tracer.recorder.fake_mode.shape_env
+        number = _number_of(node)
+        if number is not None and number.node.shape_env is shape_env:
+            return number
+        result = super().run_node(node)
+        if (
+            any(
+                symbol in shape_env.var_to_range
+                for symbol in node.meta.get("unbacked_bindings") or ()
+            )
+            and private.TracingContext.try_get()
+        ):
+            rebind_unbacked(shape_env, node, result)
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not checkpoint:
+            if reason := pieces.why_in_pytorch(target, args, kwargs):
+                raise Untraceable(reason)
+            result = super().call_function(target, args, kwargs)
+            if reason := formulas.why_not_traced(target, result):
+                raise Untraceable(reason)
+            return result
+        with self._tracer.checkpoint():
+            return _Interpreter(args[0], self._tracer).run(*args[1:])

@@ -1,0 +1,122 @@
+"""Where the time of a session's steps goes, and whether deferring their calls pays."""
+
+from __future__ import annotations
+
+import operator
+import statistics
+import time
+from collections import defaultdict, deque
+
+from torchweft.core.records import Gain
+from torchweft.frontend.tape.paths import Paths
+from torchweft.frontend.tape.tape import Tape
+
+_WINDOW, _MOST_UNCOMPILED = 32, 28
+"""A session gives up once that many of the latest steps have run mostly in PyTorch."""
+_MOST_LABELS = 16
+_NOTICEABLY_SLOWER = 1.1
+_TRIAL_STEPS = 256
+_TIMED_IN_EAGER = range(96, 98)
+_SECONDS_A_CALL = 6e-6
+"""What a mode adds to a call that it lets run. It is not timed, so that runs repeat."""
+_WARM = "from two steps that ran in PyTorch"
+_COLD = "from a few cold steps, so it may be well too high"
+
+
+class _Timings:
+    """Of steps that are alike."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.eager: deque[float] = deque(maxlen=_WINDOW)
+        self.unwatched: list[float] = []
+        """Of the steps that were left to PyTorch so as to be timed."""
+        self.compiled: deque[float] = deque(maxlen=_WINDOW)
+        self.in_programs: deque[float] = deque(maxlen=_WINDOW)
+
+
+class Ledger:
+    def __init__(self, is_a_loop: bool = False) -> None:
+        self._is_a_loop = is_a_loop
+        self.overhead = 0.0
+        """What recording has added to this step."""
+        self.calls = 0
+        """That the mode has seen in this step."""
+        self.is_in_vain = self.is_mostly_python = False
+        self._balance, self._steps = 0.0, 0
+        self._uncompiled: deque[bool] = deque(maxlen=_WINDOW)
+        self._timings: dict[object, _Timings] = defaultdict(_Timings)
+        self._started = self._in_programs = 0.0
+        self._before = 0.0, 0.0
+        self._calls_compiled = self._calls_not = 0
+        self._has_compared = False
+
+    def begin_step(self, paths: Paths) -> None:
+        self._started, self._before = time.perf_counter(), paths.seconds()
+        self.overhead = self._in_programs = 0.0
+        self._calls_compiled = self._calls_not = self.calls = 0
+
+    @property
+    def is_timing_eager(self) -> bool:
+        """First sights are cold, so a long loop runs a few of its later steps in PyTorch."""
+        return self._is_a_loop and self._steps in _TIMED_IN_EAGER
+
+    def count(self, tape: Tape, paths: Paths) -> None:
+        """A tape that has just run."""
+        if tape.program:
+            self._calls_compiled += len(tape.entries)
+            self._in_programs += tape.seconds
+            self._balance += tape.program.seconds_saved
+        elif tape.is_recording or paths.is_worth_compiling(tape.last):
+            self._calls_not += len(tape.entries)
+
+    def end_step(self, paths: Paths, label: object) -> str | None:
+        """Gives what the user should hear of, once."""
+        compiling, in_backward = map(operator.sub, paths.seconds(), self._before)
+        seconds = time.perf_counter() - self._started - compiling
+        if label not in self._timings and len(self._timings) == _MOST_LABELS:
+            del self._timings[next(iter(self._timings))]
+        timings, is_uncompiled = self._timings[label], self._calls_not > self._calls_compiled
+        timings.count += 1
+        self._uncompiled.append(is_uncompiled)
+        if self.is_timing_eager:
+            timings.unwatched.append(seconds)
+        elif not self._calls_compiled:
+            timings.eager.append(seconds - self.overhead - self.calls * _SECONDS_A_CALL)
+        elif not self._calls_not:
+            timings.compiled.append(seconds)
+            timings.in_programs.append(self._in_programs + in_backward)
+        if is_uncompiled and sum(self._uncompiled) >= _MOST_UNCOMPILED:
+            self.is_in_vain = True
+            return (
+                f"{_MOST_UNCOMPILED} of the last {_WINDOW} steps took a path that had no program, "
+                "so every later step runs in PyTorch. Pad or bucket what varies, so that steps "
+                "make the same calls"
+            )
+        self._balance -= self.calls * _SECONDS_A_CALL
+        self._steps += 1
+        if self._steps == _TRIAL_STEPS and self._balance < 0 and self._is_a_loop:
+            self.is_mostly_python = self._has_compared = True
+            return (
+                "the steps make many small calls that no program holds, so watching them costs "
+                "more than compiling saves. From here on only the optimizers' steps are compiled"
+            )
+        if self._steps == _TIMED_IN_EAGER.stop and not self._has_compared:
+            self._has_compared, gain = True, self.gain(paths)
+            if gain.speedup is not None and gain.speedup * _NOTICEABLY_SLOWER < 1:
+                return (
+                    f"a step takes {1 / gain.speedup:.1f} times as long as it did in PyTorch, and "
+                    f"only {gain.kernel_share:.0%} of it is tensor work that Weft has compiled"
+                )
+        return None
+
+    def gain(self, paths: Paths) -> Gain:
+        steps = max((timings.count for timings in self._timings.values()), default=0)
+        if not (known := [timings for timings in self._timings.values() if timings.compiled]):
+            return Gain(steps, paths.seconds()[0])
+        compiled = sum(statistics.median(timings.compiled) for timings in known)
+        share = sum(statistics.median(timings.in_programs) for timings in known) / compiled
+        is_warm = all(timings.unwatched for timings in known)
+        samples = [timings.unwatched or timings.eager for timings in known]
+        eager = sum(map(min, samples)) if all(samples) else None
+        return Gain(steps, paths.seconds()[0], eager, compiled, share, _WARM if is_warm else _COLD)

@@ -1,0 +1,159 @@
+"""A call of a stock module that has no hooks as one entry, so that its Python need not run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not
+from types import BuiltinFunctionType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from torchweft.frontend.tape.operands import StateKinds
+
+# The forward of each depends on its attributes alone, and changes none of them.
+_STOCK = frozenset(
+    getattr(nn, name)
+    for name in """Sequential Identity Linear Flatten Conv1d Conv2d Conv3d Embedding Dropout
+    LayerNorm RMSNorm GroupNorm BatchNorm1d BatchNorm2d BatchNorm3d MaxPool1d MaxPool2d AvgPool1d
+    AvgPool2d AdaptiveAvgPool1d AdaptiveAvgPool2d ReLU ReLU6 LeakyReLU PReLU ELU SELU GELU SiLU Mish
+    Tanh Sigmoid Softplus Hardswish Softmax LogSoftmax RNNCell GRUCell LSTMCell""".split()
+)
+# What they call, which tools for quantisation replace.
+_functions_of = attrgetter(
+    *"""linear conv1d conv2d conv3d pad embedding dropout layer_norm rms_norm group_norm batch_norm
+    max_pool1d max_pool2d avg_pool1d avg_pool2d adaptive_avg_pool1d adaptive_avg_pool2d relu
+    hardtanh leaky_relu prelu elu selu gelu silu mish softplus hardswish softmax
+    log_softmax""".split()
+)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TABLES = ("_parameters", "_buffers")
+_SIMPLE = (bool, int, float, str, type(None))
+_MOST_CHANGES = 16
+"""An attribute that keeps changing can become an input only if the module's own Python runs."""
+OVERRIDE = "_compiled_call_impl"
+
+
+class Blueprint(NamedTuple):
+    """All of a module but its tensors. It takes those in order, and then the call's arguments."""
+
+    kind: type[nn.Module]
+    attributes: tuple[tuple[str, Any], ...]
+    tensors: tuple[tuple[str, bool], ...]
+    """The name of each parameter and buffer, and whether it is not None."""
+    children: tuple[Blueprint, ...]
+
+    def __call__(self, tensors: Sequence[Tensor], *args: Any) -> Any:
+        return self._forward(iter(tensors), *args)
+
+    def _forward(self, tensors: Iterator[Tensor], *args: Any) -> Any:
+        own = {name: next(tensors) if is_there else None for name, is_there in self.tensors}
+        if self.kind is nn.Sequential:
+            (value,) = args
+            for child in self.children:
+                value = child._forward(tensors, value)
+            return value
+        double = object.__new__(self.kind)
+        vars(double).update(self.attributes, **own)
+        return double.forward(*args)
+
+
+def _is_simple(value: Any) -> bool:
+    return all(map(_is_simple, value)) if type(value) is tuple else type(value) in _SIMPLE
+
+
+def _is_pytorchs(function: Any) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")  # `wraps` copies `__module__`.
+    return home.startswith("torch.") or type(function) is BuiltinFunctionType
+
+
+def _blueprint(module: Any) -> Blueprint | None:
+    kind, attributes = type(module), vars(module)
+    if (
+        kind not in _STOCK
+        or not all(map(_is_pytorchs, (kind.forward, *_functions_of(functional))))
+        or any(map(attributes.get, _HOOKS))
+        or attributes.get("momentum", 0) is None  # It reads its count of batches.
+        or (module._modules and kind is not nn.Sequential)
+    ):
+        return None
+    public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
+    children = [*map(_blueprint, module._modules.values())]
+    if None in children or not all(_is_simple(value) for _, value in public):
+        return None
+    hidden = [(n, x) for n, x in attributes.items() if n.startswith("_") and _is_simple(x)]
+    hidden += [(n, tuple(x)) for n, x in attributes.items() if n.startswith("_reversed_padding")]
+    tensors = [(name, x is not None) for table in _TABLES for name, x in attributes[table].items()]
+    return Blueprint(kind, (*public, *hidden), tuple(tensors), tuple(children))  # type: ignore[arg-type]
+
+
+def outermost_stock(module: nn.Module) -> Iterator[nn.Module]:
+    if _blueprint(module):
+        yield module
+    elif not isinstance(module, nn.DataParallel):  # Its replicas would copy the override.
+        for child in module.children():
+            yield from outermost_stock(child)
+
+
+def _parts(module: Any) -> Iterator[nn.Module]:
+    """In the order of `Blueprint`, and a shared one as often as it appears."""
+    yield module
+    for child in module._modules.values():
+        yield from _parts(child)
+
+
+class WatchedModule:
+    """Keeps the blueprint of one module current, at the cost of comparing its attributes."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.kinds = module, StateKinds()
+        self.blueprint: Blueprint | None = None
+        self.has_dropout = False
+        self._known: dict[Blueprint | None, Blueprint | None] = {}
+        self._parts: list[nn.Module] = []
+        self._tables: list[Any] = []
+
+    def tensors(self) -> list[Tensor] | None:
+        """Those that `blueprint` takes, or None if the module's own Python has to run."""
+        held = [*chain.from_iterable(map(dict.values, self._tables))]
+        if not (self._parts and self._is_unchanged(held)):
+            if len(self._known) > _MOST_CHANGES:
+                return None
+            self._read()
+            return self.tensors() if self.blueprint else None
+        return [*compress(held, self._present)] if self.blueprint else None
+
+    def _is_unchanged(self, held: list[Any]) -> bool:
+        """Equal attributes are mostly the same objects, which makes comparing them quick."""
+        try:
+            return (
+                [*map(vars, self._parts)] == self._attributes
+                and [*map(_forward_of, self._parts)] == self._forwards
+                and [*map(is_not, held, repeat(None))] == self._present
+                and [*map(len, self._hooks)] == self._hook_counts
+                and self._children == self._children_before
+                and [*chain(*self._tables, *self._children)] == self._names
+                and _functions_of(functional) == self._functions
+            )
+        except (RuntimeError, ValueError):  # Tensors or arrays were compared.
+            return False
+
+    def _read(self) -> None:
+        self._parts = parts = [*_parts(self.module)]
+        self._attributes, self._forwards = [{**vars(x)} for x in parts], [*map(_forward_of, parts)]
+        self._tables = [vars(part)[name] for part in parts for name in _TABLES]
+        self._present = [x is not None for table in self._tables for x in table.values()]
+        self._hooks = [vars(part)[name] for part in parts for name in _HOOKS]
+        self._hook_counts = [*map(len, self._hooks)]
+        self._children = [part._modules for part in parts]
+        self._children_before = [children.copy() for children in self._children]
+        self._names = [*chain(*self._tables, *self._children)]  # Equal dicts may differ in order.
+        self._functions = _functions_of(functional)
+        blueprint = _blueprint(self.module)
+        self.blueprint = self._known.setdefault(blueprint, blueprint)
+        self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)
+
+
+_forward_of = attrgetter("__class__.forward")

@@ -1,0 +1,44 @@
+"""Recomputation for a graph that holds its own backward, and so is never partitioned."""
+
+from __future__ import annotations
+
+from torch.fx import Graph, Node
+
+from torchweft.graph.attention import fuse_attention
+from torchweft.graph.failures import reports_failures
+from torchweft.graph.partition import recomputer
+from torchweft.graph.recompute import choose_kept
+from torchweft.graph.simplify import simplify
+from torchweft.lowering.sizes import Sizes
+
+
+def _is_backward(node: Node) -> bool:
+    return "in_autograd" in node.meta
+
+
+@reports_failures
+def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
+    """Backward nodes read copies of the forward values that are not worth keeping."""
+    graph = fuse_attention(simplify(graph))
+    operands = (x for node in graph.nodes if _is_backward(node) for x in node.all_input_nodes)
+    needed = [node for node in dict.fromkeys(operands) if not _is_backward(node)]
+    free = {
+        node
+        for node in graph.nodes
+        if node.op == "placeholder" or _is_backward(node) or node.meta.get("type") is None
+    }
+    kept = choose_kept(graph, needed, free, sizes, memory_budget)
+
+    result = Graph()
+    copies: dict[Node, Node] = {}
+    for_backward: dict[Node, Node] = {}
+    copy_for_backward = recomputer(result, for_backward)
+    for node in graph.nodes:
+        copies[node] = (
+            copy_for_backward(node)
+            if _is_backward(node)
+            else result.node_copy(node, copies.__getitem__)
+        )
+        if node in kept or node in free:
+            for_backward[node] = copies[node]
+    return result
