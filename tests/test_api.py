@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from comparisons import calls, compare, gradients, leaf
+from against_eager import calls, compare, gradients, leaf
 from torch import nn
 from torch.testing import assert_close
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from comparisons import calls, compare, gradients, leaf
+from against_eager import calls, compare, gradients, leaf
 from torch.autograd import forward_ad
 from torch.autograd.functional import hessian, jacobian
 from torch.utils.checkpoint import checkpoint

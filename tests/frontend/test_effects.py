@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from comparisons import compare, gradients, leaf
+from against_eager import compare, gradients, leaf
 from torch.testing._internal.torchbind_impls import init_torchbind_implementations
 from torch.testing._internal.two_tensor import TwoTensor
 

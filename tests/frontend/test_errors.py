@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from against_eager import assert_raises_like_eager
 from torch.nn import functional as F
 
 import torchweft
@@ -45,14 +46,6 @@ ARGUMENTS = {
     "negative beta": lambda x, i: F.smooth_l1_loss(x, x + 1, beta=-1.0),
     "alpha of zero": lambda x, i: F.celu(x, 0.0),
 }
-
-
-def assert_raises_like_eager(compiled, fn, *args):
-    with pytest.raises((IndexError, RuntimeError)) as expected:
-        fn(*args)
-    with pytest.raises(expected.type) as found:
-        compiled(*args)
-    assert found.type is expected.type
 
 
 @pytest.mark.parametrize("name", INDEXING)

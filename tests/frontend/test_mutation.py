@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from comparisons import calls, compare, leaf
+from against_eager import calls, compare, leaf
 
 import torchweft
 

@@ -32,7 +32,7 @@ def test_activations_at_special_values():
     together.eager = lambda args: [
         one_at_a_time(f, x) for f, (x,) in zip(functions, args, strict=True)
     ]
-    assert not together.check(cases).fallbacks
+    together.check(cases)
 
 
 def test_pairs_of_special_values():
@@ -44,7 +44,7 @@ def test_pairs_of_special_values():
         lambda a, b: torch.stack([a, b]).softmax(0),
     ]
     pair = [x.clone().requires_grad_() for x in torch.cartesian_prod(SPECIAL, SPECIAL).t()]
-    assert not check([(f, *pair) for f in functions]).fallbacks
+    check([(f, *pair) for f in functions])
 
 
 def test_the_sign_of_zero():
@@ -68,7 +68,8 @@ def test_narrow_integers_and_booleans():
         (integers, torch.tensor([0, 3, 255], dtype=torch.uint8)),
         (booleans, *torch.tensor([[True, False, True, False], [True, True, False, False]])),
     ]
-    check(cases, tolerance=0)
+    report = check(cases, tolerance=0, may_fall_back=True)
+    assert set(report.fallbacks) <= {"aten.pow.Tensor_Scalar", "aten.remainder.Scalar"}
 
 
 def test_long_sums_and_variances_stay_close_to_float64():

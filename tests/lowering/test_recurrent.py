@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from comparisons import compare, gradients, leaf
+from against_eager import compare, gradients, leaf
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves

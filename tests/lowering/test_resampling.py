@@ -42,7 +42,7 @@ def test_every_mode_keeps_infinities_and_nan_where_eager_does():
         (lambda x: torch._C._nn.upsample_bilinear2d(x, None, False, [2.0, 2.0]), image),
         (lambda x: torch.ops.aten.upsample_bicubic2d(x, [9, 9], False), image),
     ]
-    check(cases)
+    check(cases, may_fall_back=True)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -50,7 +50,8 @@ def test_a_nearest_scale_that_is_almost_whole_picks_what_eager_picks(dynamic):
     def resize(x):
         return [F.interpolate(x, scale_factor=scale) + 1 for scale in (1.1, 2.1)]
 
-    report = check([(resize, leaf(2, 3, *[7] * rank)) for rank in (1, 2, 3)], dynamic=dynamic)
+    cases = [(resize, leaf(2, 3, *[7] * rank)) for rank in (1, 2, 3)]
+    report = check(cases, dynamic=dynamic, may_fall_back=True)
     assert all(name.startswith("aten.upsample_nearest") for name in report.fallbacks)
 
 
@@ -67,6 +68,7 @@ def test_what_pytorch_traces_by_other_formulas_agrees_at_infinities_and_nan(dyna
             (functools.partial(F.multilabel_margin_loss, reduction="none"), x, labels),
         ],
         dynamic=dynamic,
+        may_fall_back=True,
     )
     assert all(name.startswith("aten.multi") for name in report.fallbacks), report.fallbacks
 
@@ -90,7 +92,7 @@ def test_resizing_to_varying_sizes_compiles_once_and_leaves_only_itself_to_pytor
             (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), leaf(2, 3, n, n)),
         ]
 
-    together = Together(cases(4), dynamic=True)
+    together = Together(cases(4), dynamic=True, may_fall_back=True)
     report = [together.check(cases(n)) for n in (4, 7)][-1]
     assert report.compilations == 1 and report.kernels
     assert all(name.startswith("aten.") and "upsample" in name for name in report.fallbacks)
@@ -100,7 +102,9 @@ def test_fractional_pooling_of_varying_volumes_leaves_only_itself_to_pytorch():
     def pool(x, samples):
         return F.fractional_max_pool3d(x, 2, 3, _random_samples=samples).tanh()
 
-    report = check([(pool, leaf(2, 2, 7, 6, 5), torch.rand(2, 2, 3))], dynamic=True)
+    report = check(
+        [(pool, leaf(2, 2, 7, 6, 5), torch.rand(2, 2, 3))], dynamic=True, may_fall_back=True
+    )
     assert report.kernels and all(name.startswith("aten.frac") for name in report.fallbacks)
 
 
@@ -121,5 +125,5 @@ twice.register_autograd(lambda ctx, grad: twice_back(grad))
 
 @pytest.mark.filterwarnings("ignore:Weft compiled nothing")
 def test_a_backward_that_pytorch_cannot_trace_runs_in_pytorch():
-    (entry,) = check([(lambda x: twice(x).sin(), leaf(3))]).fallbacks
+    (entry,) = check([(lambda x: twice(x).sin(), leaf(3))], may_fall_back=True).fallbacks
     assert "PyTorch cannot trace its backward" in entry and "twice_back" in entry

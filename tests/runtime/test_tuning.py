@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from against_eager import gradients, leaf
 from torch.testing import assert_close
 
 import torchweft as weft
@@ -15,12 +16,12 @@ def block(x, w):
 
 
 def arguments():
-    return torch.randn(1201, 67, requires_grad=True), torch.randn(67, 131, requires_grad=True)
+    return leaf(1201, 67), leaf(67, 131)
 
 
 def outputs_and_gradients(function, args):
     out = function(*args)
-    return out, torch.autograd.grad(out.sin().sum(), args)
+    return out, gradients(out, *args)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from against_eager import assert_same, fresh_copies, within
 from torch import nn
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch.export import Dim
@@ -24,11 +25,12 @@ from torchweft import descriptors as d
 
 aten = torch.ops.aten
 heard = []
+CLOSE = within(1e-4)
 
 
 @torch.library.custom_op("joint_tests::note", mutates_args=())
 def note(x: torch.Tensor, label: str) -> None:
-    heard.append((label, round(x.sum().item(), 3)))
+    heard.append((label, x.sum().item()))
 
 
 note.register_fake(lambda x, label: None)
@@ -83,11 +85,7 @@ def plain(x):
 
 def trained(net, call, args, kwargs=None, used=slice(None)):
     """All that one forward and backward leave behind."""
-    leaves = tree_map_only(
-        torch.Tensor,
-        lambda x: x.detach().clone().requires_grad_(x.requires_grad),
-        (args, kwargs or {}),
-    )
+    leaves = fresh_copies((args, kwargs or {}))
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, leaves)
     heard.clear()
     net.zero_grad()
@@ -98,17 +96,6 @@ def trained(net, call, args, kwargs=None, used=slice(None)):
         sum(y.sin().sum() for y in ends[used]).backward()
     gradients = [getattr(x, "grad", None) for x in (*net.parameters(), *tree_leaves(leaves))]
     return tree_map(plain, [result, args, dict(net.state_dict()), gradients, len(ends), [*heard]])
-
-
-def assert_same(found, expected):
-    assert tree_map(lambda _: 0, found) == tree_map(lambda _: 0, expected)
-    for a, b in zip(tree_leaves(found), tree_leaves(expected), strict=True):
-        if isinstance(b, torch.Tensor | float):
-            assert_close(
-                a, b, rtol=2e-3 if isinstance(b, float) else 1e-4, atol=1e-4, equal_nan=True
-            )
-        else:
-            assert a == b
 
 
 def by_pytorch(net, args, kwargs=None, **settings):
@@ -126,7 +113,7 @@ def check(net, *args, calls=(), used=slice(None), shapes=None, options=None, **k
     compiled = compile_joint(joint, **options or {})
     for given in (args, *calls):
         expected = trained(eager, eager, given, kwargs, used)
-        assert_same(trained(net, compiled, given, kwargs, used), expected)
+        assert_same(trained(net, compiled, given, kwargs, used), expected, **CLOSE)
     return joint, compiled
 
 
@@ -192,7 +179,7 @@ def test_the_state_is_live_whether_tied_frozen_or_replaced():
     net.b.bias = nn.Parameter(torch.randn(4))
     net.a.weight.requires_grad_(False).mul_(3)
     x = x_of()
-    assert_same(trained(net, compiled, (x,)), trained(net, net, (x,)))
+    assert_same(trained(net, compiled, (x,)), trained(net, net, (x,)), **CLOSE)
     net.a.bias.requires_grad_(True)
     with pytest.raises(ValueError, match=r"a\.bias needs a gradient"):
         compiled(x)
@@ -215,7 +202,7 @@ def test_a_method_is_exported_with_the_state_of_its_module():
     eager = copy.deepcopy(net)
     compiled = compile_joint(export_joint(net.forward, (x_of(),), None, [{0: Dim("rows")}]))
     args = (x_of(1),)
-    assert_same(trained(net, compiled, args), trained(eager, eager, args))
+    assert_same(trained(net, compiled, args), trained(eager, eager, args), **CLOSE)
 
 
 def test_a_refusal_inside_pytorchs_own_layers_names_the_layer_and_the_users_line():
@@ -278,7 +265,9 @@ def test_effects_run_once_in_order_and_an_unused_output_leaves_its_gradients_non
     assert heard == []
     call = with_state(net, compiled) if is_pytorchs else compiled
     for used in (slice(2), slice(1)):
-        assert_same(trained(net, call, (x,), used=used), trained(net, net, (x,), used=used))
+        assert_same(
+            trained(net, call, (x,), used=used), trained(net, net, (x,), used=used), **CLOSE
+        )
     assert net.b.weight.grad is None
 
 
@@ -372,7 +361,7 @@ def test_eager_random_gives_eagers_numbers_in_any_layout_and_from_any_generator(
     for call in (compile_joint(export_joint(net, (x,)), eager_random=True), net):
         generator.manual_seed(2)
         results.append(trained(net, call, (x,)))
-    assert_same(*results)
+    assert_same(*results, **CLOSE)
 
 
 def test_a_view_of_a_written_input_stays_one():
@@ -483,7 +472,7 @@ def test_edits_reach_the_forward_the_backward_and_effects_but_not_what_is_compil
     y.sum().backward()
     assert_close(y, net(x) + 1)
     assert_close(net.a.bias.grad, scale * torch.autograd.grad(net(x).sum(), net.a.bias)[0])
-    assert heard == [("bias", round(net.a.bias.grad.sum().item(), 3))] and net.b.bias.grad is None
+    assert heard == [("bias", net.a.bias.grad.sum().item())] and net.b.bias.grad is None
     with torch.no_grad():
         assert_close(before(x), net(x))
 
@@ -583,7 +572,7 @@ def test_pytorchs_own_export_compiles(keeps_writes):
     eager = copy.deepcopy(net)
     exported = by_pytorch(net, args, kwargs, keep_inference_input_mutations=keeps_writes)
     call = with_state(net, compile_joint(exported))
-    assert_same(trained(net, call, args, kwargs), trained(eager, eager, args, kwargs))
+    assert_same(trained(net, call, args, kwargs), trained(eager, eager, args, kwargs), **CLOSE)
 
 
 def test_pytorchs_own_export_compiles_while_its_stack_is_open():
@@ -591,13 +580,13 @@ def test_pytorchs_own_export_compiles_while_its_stack_is_open():
     eager = copy.deepcopy(net)
     with contextlib.ExitStack() as stack:
         compiled = compile_joint(aot_export_joint_with_descriptors(stack, net, args))
-    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args))
+    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args), **CLOSE)
 
 
 def test_pytorchs_own_export_with_a_subclass_and_with_an_unknown_descriptor():
     net, args = nn.Tanh(), (TwoTensor(x_of(), x_of()).requires_grad_(),)
     exported = by_pytorch(net, args)
-    assert_same(trained(net, compile_joint(exported), args), trained(net, net, args))
+    assert_same(trained(net, compile_joint(exported), args), trained(net, net, args), **CLOSE)
     first = next(iter(exported.graph_module.graph.nodes))
     first.meta["desc"] = torch._functorch._aot_autograd.descriptors.PhiloxForwardSeedAOTInput()
     with pytest.raises(CaptureError, match=f"`{first.name}`.*PhiloxForwardSeedAOTInput"):
@@ -611,7 +600,7 @@ def test_pytorchs_decomposition_of_attention_is_refused_since_its_gradients_are_
         compile_joint(by_pytorch(net, args, decompositions=table))
     del table[aten._scaled_dot_product_flash_attention_for_cpu.default]
     eager, compiled = copy.deepcopy(net), compile_joint(by_pytorch(net, args, decompositions=table))
-    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args))
+    assert_same(trained(net, with_state(net, compiled), args), trained(eager, eager, args), **CLOSE)
 
 
 def test_the_example_clips_each_layer_as_pytorch_does():

@@ -4,8 +4,8 @@ import functools
 import types
 
 import torch
+from against_eager import assert_same
 from torch import nn, optim
-from torch.testing import assert_close
 
 import torchweft as weft
 
@@ -51,7 +51,7 @@ def like_eager(step=plain_step, story=Job.train, *, most=1, options=None, close=
     eager = make()
     expected = story(eager), eager.state()
     compiled = make(options=options or {})
-    assert_close((story(compiled), compiled.state()), expected, **(close or {}))
+    assert_same((story(compiled), compiled.state()), expected, **(close or {}))
     report = weft.explain(compiled.run)
     assert 1 <= report.compilations <= most, report.causes
     assert not [name for name in report.fallbacks if "whole step" in name]

@@ -10,22 +10,12 @@ import warnings
 
 import pytest
 import torch
+from against_eager import compare_training
 from step_jobs import small_net
 from torch import nn, optim
-from torch.testing import assert_close
 
 import torchweft as weft
 from torchweft.frontend.tape import ledger
-
-
-def like_eager(loop, **options):
-    torch.manual_seed(0)
-    expected = loop()
-    torch.manual_seed(0)
-    with weft.training(**options) as run:
-        found = loop()
-    assert_close(found, expected, rtol=1e-4, atol=1e-5)
-    return weft.explain(run)
 
 
 def learn(optimizer, loss):
@@ -49,7 +39,7 @@ def test_accumulated_batches_share_a_program_and_evaluation_costs_none():
                 scores += [net(torch.randn(7, 3)).sum().item() for _ in range(4 * (step % 4 == 2))]
         return scores, net.state_dict()
 
-    report = like_eager(loop)
+    report = compare_training(loop)
     assert (report.compilations, report.cuts) == (2, [])
 
 
@@ -65,7 +55,7 @@ def test_two_optimizers_and_a_teacher():
             learn(for_maker, -critic(maker(torch.randn(5, 2))).square().mean())
         return maker.state_dict(), critic.state_dict()
 
-    assert like_eager(loop).compilations == 3
+    assert compare_training(loop).compilations == 3
 
 
 def test_lengths_vary_and_a_read_of_the_batch_costs_no_cut():
@@ -79,7 +69,7 @@ def test_lengths_vary_and_a_read_of_the_batch_costs_no_cut():
             learn(optimizer, (out * (ids > 0).view(-1, 1)).square().sum() / counts[-1])
         return counts, net.state_dict()
 
-    report = like_eager(loop)
+    report = compare_training(loop)
     assert (report.compilations, report.cuts) == (2, [])
     assert report.compile_seconds > 0 and 0 < report.kernel_share < 1 and report.speedup > 0
 
@@ -93,7 +83,7 @@ def test_nothing_of_it_stays_on_an_optimizer_or_its_copies():
         return losses
 
     copies = []
-    assert like_eager(loop).compilations == 1
+    assert compare_training(loop).compilations == 1
     assert not [x for x in copies if {"step", "zero_grad"} & vars(x).keys()]
 
 
@@ -128,7 +118,7 @@ def test_a_loop_that_is_mostly_python_keeps_only_its_optimizer_compiled(monkeypa
 
     modes = []
     with pytest.warns(UserWarning, match="only the optimizers' steps"):
-        assert like_eager(loop).compilations == 2
+        assert compare_training(loop).compilations == 2
     assert modes == [0, 0]
 
 
@@ -144,7 +134,7 @@ def test_a_long_loop_times_two_of_its_steps_in_pytorch(monkeypatch):
         return net.state_dict()
 
     modes = []
-    assert "two steps that ran in PyTorch" in str(like_eager(loop))
+    assert "two steps that ran in PyTorch" in str(compare_training(loop))
     assert modes[9:] == [0, 1, 1, 1, 1, 0, 0, 1, 1]
 
 

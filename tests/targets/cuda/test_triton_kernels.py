@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from against_eager import assert_same, within
 from torch.testing import assert_close
 
 import torchweft as weft
@@ -20,7 +21,7 @@ EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan, 1e
 
 def like_eager(fn, *args, tolerance=1e-5, **options):
     compiled = weft.compile(fn, fullgraph=True, **options)
-    assert_close(compiled(*args), fn(*args), rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert_same(compiled(*args), fn(*args), **within(tolerance))
     assert weft.explain(compiled).fallbacks == []
     source = str(weft.last_traces(compiled)[-1])
     assert "@triton.jit" in source and "#include" not in source
