@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-import torch
 from torch.fx import Graph
 
 from torchweft.core.graph import show_graph
@@ -18,24 +17,24 @@ from torchweft.graph.products import merge_products
 from torchweft.graph.simplify import simplify
 from torchweft.ir.index import Shape
 from torchweft.ir.loops import Kernel
-from torchweft.ir.printer import show_pipeline, show_program
-from torchweft.ir.verifier import verify_pipeline, verify_program
+from torchweft.ir.printer import show_program, show_tensor_program
+from torchweft.ir.verifier import verify_program, verify_tensor_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.plan import Code
 from torchweft.runtime.processor import host_processor
 from torchweft.runtime.tuning import tune
+from torchweft.schedule.bufferise import bufferise
 from torchweft.schedule.copies import remove_copies
-from torchweft.schedule.costs import Machine
 from torchweft.schedule.devices import assign_to_devices
 from torchweft.schedule.fusion import fuse
 from torchweft.schedule.merging import merge_nests
-from torchweft.schedule.realise import realise
 from torchweft.schedule.summary import summarise
 from torchweft.schedule.tiles import tile
 from torchweft.targets.cpu import generate as cpu
 from torchweft.targets.cuda import generate as cuda
+from torchweft.targets.machines import LocalMachines
 
 
 @dataclass(frozen=True)
@@ -62,44 +61,41 @@ def compile_graph(
 ) -> Executable:
     """`replays` asks for CUDA graphs, which copy out each result: right for a whole step."""
     processor = host_processor()
-    lanes = processor.vector_bits // 32
-    machine = Machine(
-        torch.get_num_threads(),
-        lanes,
-        processor.l1_bytes,
-        processor.l2_bytes,
-        options.memory_budget < 1,
-    )
+    machines = LocalMachines.of(options, uses_libraries)
+    machine = machines.host
 
     record.trace("capture", partial(show_graph, graph))
     for rewrite in (simplify, merge_products):
         graph = rewrite(graph)
         record.trace(rewrite.__name__, partial(show_graph, graph))
 
-    stages = lower(graph, sizes, handover.saved, handover.strides, uses_libraries)
-    record.trace("lower", partial(show_pipeline, stages))
-    verify_pipeline(stages)
+    stages = lower(graph, sizes, handover.saved, handover.strides, machines)
+    record.trace("lower", partial(show_tensor_program, stages))
+    verify_tensor_program(stages)
 
-    program = realise(stages, machine)
-    record.trace("realise", partial(show_program, program))
+    program = bufferise(stages, machines)
+    record.trace("bufferise", partial(show_program, program))
     for name, stage in (
         ("remove_copies", remove_copies),
-        ("assign_to_devices", assign_to_devices),
-        ("fuse", partial(fuse, machine=machine)),
+        ("assign_to_devices", partial(assign_to_devices, machines=machines)),
+        ("fuse", partial(fuse, machines=machines)),
         ("merge_nests", merge_nests),
-        ("tile", tile),
+        ("tile", partial(tile, machines=machines)),
     ):
         program = stage(program)
         record.trace(name, partial(show_program, program))
     verify_program(program)
 
-    functions, tile_functions = cpu.write_functions(program, lanes), cuda.write_functions(program)
+    functions, tile_functions = (
+        cpu.write_functions(program, machine.lanes),
+        cuda.write_functions(program),
+    )
     record.finish("generate")
     library = cpu.build(functions, processor) if functions else None
     record.finish("build")
     code = Code(functions, library, {}, tile_functions)
     if options.search_space:
-        program = tune(program, code, machine, options.search_space, cuda.write_function)
+        program = tune(program, code, machine, machines, options.search_space, cuda.write_function)
         code = replace(code, tile_functions=cuda.write_functions(program))
         record.finish("tune")
     program = cuda.gather_alike(program, code.tile_functions)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import torchweft as weft
-from torchweft.schedule import realise
+from torchweft.schedule import bufferise
 
 
 @torch.library.custom_op("failures::own", mutates_args=())
@@ -42,7 +42,7 @@ def test_a_failure_names_its_node_and_its_script_repeats_it(door, monkeypatch, t
     if door == "step":  # Without `fullgraph`, the operator would cut it into parts too small.
         compiled = weft.compile_step(step, fullgraph=True)
     with monkeypatch.context() as planted:
-        planted.setattr(realise._Realiser, "_scan", broken)
+        planted.setattr(bufferise._Bufferiser, "_scan", broken)
         with pytest.raises(Exception, match="fault in Weft") as failure:
             for _ in range(2):
                 compiled(torch.randn(6, 4, requires_grad=True))

@@ -7,10 +7,11 @@ import pytest
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
-from torchweft.ir.loops import Buffer, Kernel, Nest, Program, Store, View
-from torchweft.ir.stages import Given, Map, Origin, Pipeline
-from torchweft.ir.verifier import IllegalProgram, verify_pipeline, verify_program
+from torchweft.ir.loops import Kernel, Nest, Program, Store, View
+from torchweft.ir.stages import InMemory, Map, Origin, TensorProgram
+from torchweft.ir.verifier import IllegalProgram, verify_program, verify_tensor_program
 
 N = ix.Symbol("n", 2, 3, None)
 HERE = Origin("test", "here")
@@ -53,7 +54,7 @@ def test_simplified_indices_keep_their_values_and_their_bounds(count):
                     assert value(bounds[0], known) <= expected <= value(bounds[1], known), steps
 
 
-X = Given("x", HERE, (4,), DType.F32, (1,))
+X = InMemory("x", HERE, (4,), DType.F32, (1,))
 (AT,) = ix.axes([4])
 
 
@@ -64,13 +65,13 @@ X = Given("x", HERE, (4,), DType.F32, (1,))
         (-X.at(AT).to(DType.BF16), "storage type"),
         (ex.select(X.at(AT), X.at(AT), 0), "not boolean"),
         (X.at(AT, 0), "another rank"),
-        (Given("y", HERE, (4,), DType.F32, (1,)).at(AT), "y is not defined"),
+        (InMemory("y", HERE, (4,), DType.F32, (1,)).at(AT), "y is not defined"),
     ],
 )
 def test_bad_pipelines_are_refused(body, problem):
     stage = Map("bad", HERE, (4,), body.dtype, body)
     with pytest.raises(IllegalProgram, match=problem):
-        verify_pipeline(Pipeline((X,), (stage,), (), 0))
+        verify_tensor_program(TensorProgram((X,), (stage,), (), 0))
 
 
 SOURCE, TARGET = (View(Buffer(name, DType.F32, 4), (4,), (1,)) for name in ("source", "target"))
@@ -87,6 +88,6 @@ SOURCE, TARGET = (View(Buffer(name, DType.F32, 4), (4,), (1,)) for name in ("sou
 )
 def test_bad_programs_are_refused(body, problem):
     stores = (Store(TARGET.at(AT), body),)
-    nest = Nest(origins=(HERE,), extents=(4,), stores=stores, sweep=(0,), vector=0)
+    nest = Nest(origins=(HERE,), extents=(4,), stores=stores, tiled_loops=(0,), vector=0)
     with pytest.raises(IllegalProgram, match=problem):
-        verify_program(Program((SOURCE,), (Kernel((nest,), 4, None, ()),), (TARGET,), 0, 1))
+        verify_program(Program((SOURCE,), (Kernel((nest,), 4, None, ()),), (TARGET,), 0))

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from widths import WIDTHS, at_width
 
 import torchweft
-from torchweft.ir.loops import Blocking
-from torchweft.schedule import realise
+from torchweft.ir.microkernels import Blocking
+from torchweft.schedule import bufferise
 
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)]
 
@@ -65,7 +65,7 @@ def test_every_family_at_every_width(compiler, bits, monkeypatch):
 
 @pytest.mark.parametrize("blocking", Blocking, ids=lambda blocking: blocking.name)
 def test_every_blocking_of_a_product(blocking, threads, monkeypatch):
-    monkeypatch.setattr(realise, "choose_blocking", lambda *_: blocking)
+    monkeypatch.setattr(bufferise, "choose_blocking", lambda *_: blocking)
     cases = [
         (layer, wide(531, 269), wide(401, 269), wide(401)),
         (lambda x, w, r: (x.t() @ w + r).softmax(1), wide(1031, 5), wide(1031, 787), wide(5, 787)),

@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import torchweft as weft
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
-from torchweft.ir.loops import Buffer
 from torchweft.runtime.memory import Memory
 from torchweft.schedule.memory import Lifetimes
 

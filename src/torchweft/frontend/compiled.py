@@ -37,6 +37,7 @@ from torchweft.lowering.sizes import Sizes
 from torchweft.pipeline import Handover, compile_graph
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.registers import addresses_of
+from torchweft.targets.machines import LocalMachines
 
 _REMEMBERED_DERIVATIVES = 32
 _MOST_NODES = 8
@@ -80,14 +81,15 @@ class CompiledFunction:
             self.joint = joint = trace_joint(function, arguments, tracer)
         self._sizes = Sizes(fake_mode.shape_env)
         is_whole_step = is_step and not joint.differentiable
+        machines = LocalMachines.of(options)
         if is_whole_step:
-            forward = rematerialise(joint.graph, self._sizes, options.memory_budget)
+            forward = rematerialise(joint.graph, self._sizes, options.memory_budget, machines)
             handover = Handover()
         elif not joint.differentiable:
-            forward, handover = fuse_attention(joint.graph), Handover()
+            forward, handover = fuse_attention(joint.graph, machines), Handover()
         else:
             self._parts = partition(
-                joint.graph, joint.output_count, self._sizes, options.memory_budget
+                joint.graph, joint.output_count, self._sizes, options.memory_budget, machines
             )
             forward, handover = self._parts.forward, Handover(saved=self._parts.saved)
         self._forward = compile_graph(

@@ -15,10 +15,12 @@ import torch
 from torch.fx import Graph, Node
 
 from torchweft.core import graph as aten_graph
-from torchweft.core.devices import HOST, uses_triton
+from torchweft.core.devices import has_target
 from torchweft.core.graph import Attending, TensorType, add_node, copy_graph
 from torchweft.graph.simplify import without_dead_nodes
 from torchweft.ir.index import dense_strides
+from torchweft.ir.machine import Machines
+from torchweft.ir.microkernels import Attention
 
 aten = torch.ops.aten
 _SOFTMAXES = (aten._softmax.default, aten._safe_softmax.default)
@@ -122,9 +124,9 @@ def _dropout_of(node: Node) -> tuple[float, int]:
 
 
 class _Match:
-    def __init__(self, softmax: Node) -> None:
+    def __init__(self, softmax: Node, machines: Machines) -> None:
         kind, scores, self.bias = softmax.meta["type"], softmax.args[0], None
-        _expect(kind.device.type == HOST and not uses_triton(kind.device))
+        _expect(has_target(kind.device) and Attention in machines(str(kind.device)).microkernels)
         _expect(kind.dtype is torch.float32 and len(kind.shape) > 2)
         _expect(softmax.args[1] in (-1, len(kind.shape) - 1) and 0 not in kind.shape)
         self.filled: Any = _made_by(scores, _FILL)
@@ -272,14 +274,14 @@ def _call(graph: Graph, target: Any, args: tuple[Any, ...], kinds: Any, like: No
     ]
 
 
-def fuse_attention(graph: Graph) -> Graph:
+def fuse_attention(graph: Graph, machines: Machines) -> Graph:
     if not any(graph.find_nodes(op="call_function", target=target) for target in _SOFTMAXES):
         return graph
     graph = copy_graph(graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
     for softmax in [node for node in graph.nodes if node.target in _SOFTMAXES]:
         try:
-            match = _Match(softmax)
+            match = _Match(softmax, machines)
         except _NotAttention:
             continue
         match.rewrite(graph, places)

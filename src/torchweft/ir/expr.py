@@ -7,15 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Atom, Axis, Index, Size
-
-if TYPE_CHECKING:
-    from torchweft.ir.loops import Buffer
-    from torchweft.ir.stages import Stage
 
 Operand: TypeAlias = "Expr | float"
 PREDICATES = frozenset({"eq", "ne", "lt", "le", "signbit"})
@@ -76,13 +73,6 @@ class Const(Expr):
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
     op: str
-
-
-@dataclass(frozen=True, eq=False)
-class Read(Expr):
-    """The element of a stage at `indices`. Scheduling inlines it or makes it a `Load`."""
-
-    stage: Stage
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,31 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Load, Rewriter, can_fault, indirects, load, walk
 from torchweft.ir.index import Index, Shape, Size
-from torchweft.ir.stages import AttentionSettings, Call, Origin
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    name: str
-    dtype: DType
-    size: Size
-    host_source: Any = None
-    """Set where it holds one number that the host computes."""
-    is_partial: bool = False
-    """Whether each task of the kernel that writes it has an equal slice of its own."""
-    device: str = "cpu"
-
-    @property
-    def bytes(self) -> Size:
-        return self.size * self.dtype.bytes
+from torchweft.ir.stages import Call, Origin
 
 
 @dataclass(frozen=True)
@@ -101,7 +85,7 @@ class Nest:
     origins: tuple[Origin, ...]
     extents: Shape
     stores: tuple[Store, ...]
-    sweep: tuple[int, ...]
+    tiled_loops: tuple[int, ...]
     """The loops that tiles may cut, outermost first."""
     vector: int
     """The loop whose steps share a vector."""
@@ -109,6 +93,25 @@ class Nest:
     """How many of the innermost loops are reduced."""
     owner: tuple[Index, Size] | None = None
     """Set for a scatter cut by destination: a tile keeps the steps whose index is in its rows."""
+
+    has_mixed_radix_loops: ClassVar[bool] = False
+    """Whether a loop may walk several dimensions of an operand as one."""
+    only_packs: ClassVar[bool] = False
+    """Whether it just lays an operand out for another nest, which does the operator's work."""
+
+    @property
+    def title(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def multiply_adds(self) -> Size:
+        """Those of products, which are what a profile counts."""
+        return 0
+
+    @property
+    def tiled_columns(self) -> Size | None:
+        """The extent of its vector loop, where tiles must cut that as well."""
+        return None
 
     @property
     def exprs(self) -> list[Expr]:
@@ -143,9 +146,11 @@ class Nest:
         return any(map(can_fault, [*self.nodes, *(store.target for store in self.stores)]))
 
     @property
-    def span(self) -> Size:
+    def tiled_extent(self) -> Size:
         """The length of the range that tiles share out."""
-        return self.owner[1] if self.owner else ix.product(self.extents[n] for n in self.sweep)
+        return (
+            self.owner[1] if self.owner else ix.product(self.extents[n] for n in self.tiled_loops)
+        )
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -162,45 +167,13 @@ class Nest:
         return replace(self, stores=stores, owner=owner, **changes)
 
 
-class Blocking(Enum):
-    ROWS = auto()
-    PACKED_ROWS = auto()
-    """By rows, with a right operand that a `Pack` prepared."""
-    BLOCKS = auto()
-    """By rows and columns."""
-    DEPTH = auto()
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Matmul(Nest):
-    """Loops (batch, m, n, k) around one `Fold` of a product of two loads.
+class Microkernel(Nest):
+    """A nest that a target runs with a routine of its own. `ir/microkernels.py` declares them.
 
-    The right one is strided in k and n. In the left one, m and k may each have several digits.
+    Its loads and stores say what it reads and writes, so it fuses like any nest, but no pass
+    changes its loops or merges it with another.
     """
-
-    blocking: Blocking
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pack(Nest):
-    """Copies a (k, `columns`) load into the target's panel format. Loops: (panel, column, k)."""
-
-    columns: Size
-
-    @property
-    def is_map(self) -> bool:
-        return False
-
-
-PANEL = 64
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Attention(Nest):
-    """The loops of an `Attend`. `roles` names its stores, then the operands of their one value."""
-
-    settings: AttentionSettings
-    roles: tuple[str, ...]
 
     @property
     def is_map(self) -> bool:
@@ -249,14 +222,12 @@ class Extern:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Steps are nests before fusion and kernels after. See `Pipeline` for `saved`."""
+    """Steps are nests before fusion and kernels after. See `TensorProgram` for `saved`."""
 
     inputs: tuple[View, ...]
     steps: tuple[Any, ...]
     outputs: tuple[View, ...]
     saved: int
-    tasks: int
-    """How many partial results a split reduction leaves."""
     probes: Callable[[], Mapping[Any, View]] = dict
     """Where nodes of the ATen graph have their values, once all writes to that buffer have run."""
 

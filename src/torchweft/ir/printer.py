@@ -1,4 +1,4 @@
-"""Pipelines and programs as typed text."""
+"""Tensor programs and loop programs as typed text."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class _Body:
         match expr:
             case ex.Const():
                 return str(expr.value)
-            case ex.Read():
+            case stages.Read():
                 return f"{expr.stage.name}[{operands}]"
             case ex.Load():
                 return f"{expr.buffer.name}[{operands}]"
@@ -100,12 +100,10 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
     yield from _indented([*body.lines, result])
 
 
-def show_pipeline(pipeline: stages.Pipeline) -> str:
-    lines = [line for step in pipeline.steps for line in _stage(step)]
-    lines.append(f"return {_listed(output.name for output in pipeline.outputs)}")
-    return "\n".join(
-        [f"def stages({_listed(map(_declared, pipeline.inputs))}):", *_indented(lines)]
-    )
+def show_tensor_program(program: stages.TensorProgram) -> str:
+    lines = [line for step in program.steps for line in _stage(step)]
+    lines.append(f"return {_listed(output.name for output in program.outputs)}")
+    return "\n".join([f"def stages({_listed(map(_declared, program.inputs))}):", *_indented(lines)])
 
 
 def _view(view: loops.View) -> str:
@@ -124,11 +122,8 @@ def _nest(nest: loops.Nest) -> Iterator[str]:
         adds = isinstance(store, loops.Scatter) and store.accumulates
         sign = " +=" if adds else f": {store.target.dtype} ="
         body.lines.append(f"{body(store.target)}{sign} {value}")
-    kind = type(nest).__name__.lower()
-    if isinstance(nest, loops.Matmul):
-        kind += f" by {nest.blocking.name.lower()}"
-    sweep = _listed(f"i{position}" for position in nest.sweep) or "nothing"
-    yield f"for {_loops(nest.extents)}:  # {kind}, vector i{nest.vector}, tiles cut {sweep}"
+    tiled = _listed(f"i{position}" for position in nest.tiled_loops) or "nothing"
+    yield f"for {_loops(nest.extents)}:  # {nest.title}, vector i{nest.vector}, tiles cut {tiled}"
     yield from _indented(body.lines)
 
 

@@ -1,4 +1,4 @@
-"""Local rewrites of one expression whose operands are already tidy. None changes a value."""
+"""Local rewrites of one expression whose operands are already simplified. None changes a value."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 
 
-def tidied(expr: ex.Expr) -> ex.Expr:
+def simplified(expr: ex.Expr) -> ex.Expr:
     match expr:
         case ex.Within(indices=(index,)) if ix.is_within(index, expr.extent):
             return ex.const(True, DType.BOOL)

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
 
 from torchweft.ir.dtypes import DType
-from torchweft.ir.expr import Expr, Read
+from torchweft.ir.expr import Expr
 from torchweft.ir.index import Index, Shape, Size, product
 
 
@@ -33,6 +33,14 @@ class Stage:
     """None where only PyTorch can read the elements."""
     device: str = field(default="cpu", kw_only=True)
 
+    needs_stored_operands: ClassVar[bool] = False
+    """Whether an operand that is just a read must come from memory, and so is never inlined."""
+
+    @property
+    def defines(self) -> list[Stage]:
+        """What later stages may read of it."""
+        return [self]
+
     def at(self, *indices: Index) -> Expr:
         assert self.dtype is not None
         return Read(self.dtype, (), indices, self)
@@ -43,8 +51,15 @@ class Stage:
 
 
 @dataclass(frozen=True, eq=False)
-class Given(Stage):
-    """Already in memory: an input of the graph or a result of a call."""
+class Read(Expr):
+    """The element of a stage at `indices`. Scheduling inlines it or makes it a `Load`."""
+
+    stage: Stage
+
+
+@dataclass(frozen=True, eq=False)
+class InMemory(Stage):
+    """An input of the graph, or a result of a call or of a microkernel."""
 
     strides: Shape
 
@@ -97,6 +112,8 @@ class Contract(Stage):
     left: Expr
     right: Expr
 
+    needs_stored_operands = True
+
     def work(self) -> list[tuple[Expr, Size]]:
         batch, rows, columns = self.shape
         return [(self.left, batch * rows * self.depth), (self.right, batch * columns * self.depth)]
@@ -132,8 +149,14 @@ class Attend(Stage):
 
     settings: AttentionSettings
     operands: dict[str, Expr]
-    results: dict[str, tuple[Given, tuple[Index, ...]]]
+    results: dict[str, tuple[InMemory, tuple[Index, ...]]]
     """Each with the coordinates of its element at the axes."""
+
+    needs_stored_operands = True
+
+    @property
+    def defines(self) -> list[Stage]:
+        return [result for result, _ in self.results.values()]
 
     def work(self) -> list[tuple[Expr, Size]]:
         return [(operand, product(self.shape[:5])) for operand in self.operands.values()]
@@ -162,14 +185,16 @@ class Update(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class Pinned(Map):
+class Materialised(Map):
     """A map that must be stored: with `strides`, if they are set."""
 
     strides: Shape | None
     may_alias: bool = False
     """Whether a view of memory that holds something else will do."""
-    into: Given | None = None
+    into: InMemory | None = None
     """The input that it overwrites."""
+
+    needs_stored_operands = True
 
 
 class Transfer(Enum):
@@ -185,8 +210,8 @@ class Call:
 
     origin: Origin
     invoke: Callable[..., list[Any]]
-    operands: tuple[Given | Pinned, ...]
-    results: tuple[Given, ...]
+    operands: tuple[InMemory | Materialised, ...]
+    results: tuple[InMemory, ...]
     binds: frozenset[str]
     """Names of the sizes and scalars that only its results reveal."""
     is_library: bool
@@ -199,12 +224,12 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Pipeline:
+class TensorProgram:
     """A whole graph. Its last `saved` outputs only pass to a backward."""
 
-    inputs: tuple[Given, ...]
+    inputs: tuple[InMemory, ...]
     steps: tuple[Stage | Call, ...]
-    outputs: tuple[Given | Pinned, ...]
+    outputs: tuple[InMemory | Materialised, ...]
     saved: int
     values: Mapping[Any, Any] = field(default_factory=dict)
     """For nodes of the ATen graph: a `shape`, and `at`, which gives the element at coordinates."""

@@ -1,4 +1,4 @@
-"""What is legal in a pipeline and in a program. A violation is Weft's fault, never the user's."""
+"""What is legal in a program and in a program. A violation is Weft's fault, never the user's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import loops, stages
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Shape
 
@@ -32,23 +33,21 @@ def _verify_types(expr: ex.Expr, where: stages.Origin) -> None:
         _require(dtype.compute is dtype, where, f"{expr.op} computes in a storage type")
 
 
-def verify_pipeline(pipeline: stages.Pipeline) -> None:
-    defined: set[stages.Stage] = set(pipeline.inputs)
-    for step in pipeline.steps:
+def verify_tensor_program(program: stages.TensorProgram) -> None:
+    defined: set[stages.Stage] = set(program.inputs)
+    for step in program.steps:
         if isinstance(step, stages.Call):
             _require(defined.issuperset(step.operands), step.origin, "an operand is not defined")
             defined.update(step.results)
             continue
         for expr in ex.walk(*(root for root, _ in step.work())):
             _verify_types(expr, step.origin)
-            if isinstance(expr, ex.Read):
+            if isinstance(expr, stages.Read):
                 _require(expr.stage in defined, step.origin, f"{expr.stage.name} is not defined")
                 same_rank = len(expr.indices) == len(expr.stage.shape)
                 _require(same_rank, step.origin, f"{expr.stage.name} is read at another rank")
-        defined.add(step)
-        if isinstance(step, stages.Attend):
-            defined.update(given for given, _ in step.results.values())
-    for output in pipeline.outputs:
+        defined.update(step.defines)
+    for output in program.outputs:
         _require(output in defined, output.origin, "an output is not defined")
 
 
@@ -59,10 +58,10 @@ def _verify_axes(indices: Iterable[ix.Index], extents: Shape, where: stages.Orig
             _require(matches, where, f"{atom} counts no loop of its nest")
 
 
-def _verify_nest(nest: loops.Nest, written: set[loops.Buffer]) -> None:
+def _verify_nest(nest: loops.Nest, written: set[Buffer]) -> None:
     where = nest.origins[0]
     for expr in ex.walk(*nest.exprs):
-        _require(not isinstance(expr, ex.Read), where, "a stage is still read")
+        _require(not isinstance(expr, stages.Read), where, "a stage is still read")
         _verify_axes(expr.indices, nest.extents, where)
         if isinstance(expr, ex.Load):
             buffer = expr.buffer

@@ -14,7 +14,8 @@ from torchweft.core.symbolic import SEED
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
-from torchweft.ir.stages import ATTENTION_AXES, Attend, AttentionSettings, Given
+from torchweft.ir.microkernels import Attention
+from torchweft.ir.stages import ATTENTION_AXES, Attend, AttentionSettings, InMemory
 from torchweft.lowering.builder import Builder, Declined, Rules, require
 from torchweft.lowering.pointwise import log
 from torchweft.lowering.values import Value
@@ -28,6 +29,7 @@ def _attend(
     b: Builder, how: Attending, given: Mapping[str, Value | None], *wanted: str
 ) -> list[Value]:
     """The results named `wanted`, each as (batch, head, row, column)."""
+    require(Attention in b.machine.microkernels)
     tensors = {role: value.widened for role, value in given.items() if value}
     q, k, v = (tensors[role] for role in "qkv")
     lead = b.sizes.shape(how.heads) or (1,)
@@ -61,7 +63,7 @@ def _attend(
         shape, coordinates = place(role)
         # With the heads of one position side by side, the next product reads them as one row.
         strides = ix.dense_strides(shape, None if role == "statistics" else (0, 2, 1, 3))
-        results[role] = Given(b.name(), b.origin, shape, DType.F32, strides), coordinates
+        results[role] = InMemory(b.name(), b.origin, shape, DType.F32, strides), coordinates
     settings = AttentionSettings(how.scale, how.drop, how.is_causal, how.is_safe, how.bias_replaces)
     b.steps.append(Attend(b.name(), b.origin, extents, None, settings, operands, results))
     return [Value.of(result) for result, _ in results.values()]

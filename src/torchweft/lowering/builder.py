@@ -11,13 +11,13 @@ import sympy
 import torch
 
 from torchweft.compat.private import OpOverloadPacket
-from torchweft.core.devices import uses_triton
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Index, Shape, Size
+from torchweft.ir.machine import Machine, Machines
 from torchweft.lowering.sizes import Sizes, source
 from torchweft.lowering.values import Value, lazy
 
@@ -88,11 +88,15 @@ class Builder:
     is_repeat: bool
     """Whether it computes again what a forward has computed."""
 
-    def __init__(self, sizes: Sizes, uses_libraries: bool) -> None:
-        self.sizes, self.uses_libraries = sizes, uses_libraries
+    def __init__(self, sizes: Sizes, machines: Machines) -> None:
+        self.sizes, self.machines = sizes, machines
         self.steps: list[stages.Stage | stages.Call] = []
         self._numbers = itertools.count()
         self._host_scalars: dict[Any, stages.Stage] = {}
+
+    @property
+    def machine(self) -> Machine:
+        return self.machines(self.device)
 
     @property
     def out(self) -> Expected:
@@ -118,7 +122,7 @@ class Builder:
     def stored(self, value: Value) -> Value:
         """The value in memory, in row-major order."""
         body, strides = value.at(*ix.axes(value.shape)), ix.dense_strides(value.shape)
-        return Value.of(self.add(stages.Pinned, value.shape, value.dtype, body, strides))
+        return Value.of(self.add(stages.Materialised, value.shape, value.dtype, body, strides))
 
     def each(self, function: Callable[..., Expr], *values: Value) -> Value:
         return self.stage(lazy(function, *values))
@@ -142,8 +146,7 @@ class Builder:
         return Value.of(self.add(stages.Reduce, shape, result.dtype, *fields))
 
     def update(self, base: Value, *writes: stages.Write, covered: bool = False) -> Value:
-        if uses_triton(self.device) and any(write.accumulates for write in writes):
-            # A GPU adds atomically: in no fixed order, and only in 32 bits or more.
+        if self.machine.scatters_atomically and any(write.accumulates for write in writes):
             require(not torch.are_deterministic_algorithms_enabled())
             require(base.dtype is not DType.BOOL)
             if (wide := base.dtype.compute) is not base.dtype:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from torchweft.ir import index as ix
-from torchweft.ir.expr import Expr, Read
+from torchweft.ir.expr import Expr
 from torchweft.ir.index import Shape, Size
+from torchweft.ir.stages import Read
 from torchweft.lowering.builder import Builder, Declined, Rules
 from torchweft.lowering.matmul import contract
 from torchweft.lowering.values import Value, lazy

@@ -1,4 +1,4 @@
-"""From an ATen graph to a pipeline of stages. A node with no rule becomes a call to PyTorch."""
+"""From an ATen graph to a tensor program. A node with no rule becomes a call to PyTorch."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from torchweft.compat.private import OpOverload
 from torchweft.core import graph as aten_graph
-from torchweft.core.devices import HOST, has_target, uses_triton
+from torchweft.core.devices import HOST, has_target
 from torchweft.core.graph import TensorType, tensor_types
 from torchweft.ir import index as ix
 from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape
-from torchweft.ir.stages import Call, Given, Origin, Pinned, Pipeline
+from torchweft.ir.machine import Machines
+from torchweft.ir.stages import Call, InMemory, Materialised, Origin, TensorProgram
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
 from torchweft.lowering.calls import Invoker
-from torchweft.lowering.libraries import is_in_gpu_library
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.transfers import moved
@@ -35,10 +35,10 @@ _TAKE_EMPTY_OPERANDS = (aten.cat.default, aten.native_batch_norm_backward.defaul
 
 
 def lower(
-    graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape], uses_libraries: bool
-) -> Pipeline:
+    graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape], machines: Machines
+) -> TensorProgram:
     """`input_strides` overrides eager's for the inputs whose layout a forward chose."""
-    lowering = _Lowering(Builder(sizes, uses_libraries))
+    lowering = _Lowering(Builder(sizes, machines))
     inputs = tuple(
         lowering.placeholder(node, input_strides.get(n))
         for n, node in enumerate(aten_graph.placeholders(graph))
@@ -49,9 +49,9 @@ def lower(
     results = aten_graph.outputs(graph)
     returned = len(results) - saved
     outputs = tuple(
-        lowering.pinned(node, keeps_strides=n < returned) for n, node in enumerate(results)
+        lowering.materialised(node, keeps_strides=n < returned) for n, node in enumerate(results)
     )
-    return Pipeline(inputs, tuple(lowering.builder.steps), outputs, saved, lowering.values())
+    return TensorProgram(inputs, tuple(lowering.builder.steps), outputs, saved, lowering.values())
 
 
 def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -87,7 +87,7 @@ def _reason(node: Node) -> str:
 
 
 def _without_identity(value: Value) -> Value:
-    return replace(value, stage=None) if isinstance(value.stage, Given) else value
+    return replace(value, stage=None) if isinstance(value.stage, InMemory) else value
 
 
 class _Lowering:
@@ -96,7 +96,7 @@ class _Lowering:
         self._lowered: dict[Node, Any] = {}
         self._moved: dict[tuple[Node, str], Value] = {}
 
-    def placeholder(self, node: Node, strides: Shape | None) -> Given:
+    def placeholder(self, node: Node, strides: Shape | None) -> InMemory:
         self._enter(node)
         given = self._given(node.meta["type"], node.name, strides)
         self._lowered[node] = self._readable(given)
@@ -123,18 +123,20 @@ class _Lowering:
             and not aten_graph.is_view(node)
         }
 
-    def pinned(self, node: Node, keeps_strides: bool = True, **fields: Any) -> Given | Pinned:
+    def materialised(
+        self, node: Node, keeps_strides: bool = True, **fields: Any
+    ) -> InMemory | Materialised:
         value, b = self._lowered[node], self.builder
-        if isinstance(value, Given):
+        if isinstance(value, InMemory):
             return value
         strides = b.sizes.shape(node.meta["type"].strides)
-        is_given = isinstance(value.stage, Given) and value.stage.strides == strides
+        is_given = isinstance(value.stage, InMemory) and value.stage.strides == strides
         if is_given and "into" not in fields:
             return value.stage
         self._enter(node)
         body = value.at(*ix.axes(value.shape))
         layout = strides if keeps_strides else None
-        return b.add(Pinned, value.shape, value.dtype, body, layout, **fields)
+        return b.add(Materialised, value.shape, value.dtype, body, layout, **fields)
 
     def _enter(self, node: Node) -> None:
         self.builder.device = next((str(kind.device) for kind in tensor_types(node)), HOST)
@@ -142,15 +144,15 @@ class _Lowering:
             aten_graph.operator_name(node), node.meta.get("line", "?"), node
         )
 
-    def _given(self, kind: Any, name: str, strides: Shape | None = None) -> Given:
+    def _given(self, kind: Any, name: str, strides: Shape | None = None) -> InMemory:
         b = self.builder
         if not isinstance(kind, TensorType):
-            return Given(name, b.origin, (), None, ())
+            return InMemory(name, b.origin, (), None, ())
         layout = b.sizes.shape(kind.strides) if strides is None else strides
         shape, device = b.sizes.shape(kind.shape), str(kind.device)
-        return Given(name, b.origin, shape, element_type(kind), layout, device=device)
+        return InMemory(name, b.origin, shape, element_type(kind), layout, device=device)
 
-    def _readable(self, given: Given) -> Given | Value:
+    def _readable(self, given: InMemory) -> InMemory | Value:
         return given if given.dtype is None else Value.of(given)
 
     def _expected(self, kind: TensorType) -> Expected:
@@ -165,8 +167,8 @@ class _Lowering:
         if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
             raise Declined
         if node.target is aten_graph.write_back:
-            return self.pinned(node.all_input_nodes[-1], into=operands[0].stage)
-        if rule is None or self._is_for_gpu_library(node):
+            return self.materialised(node.all_input_nodes[-1], into=operands[0].stage)
+        if rule is None or self._is_for_library(node):
             raise Declined
         b.is_repeat = "repeat" in node.meta
         b.results = [self._expected(kind) for kind in tensor_types(node)]
@@ -194,32 +196,32 @@ class _Lowering:
             self._moved[node, b.device] = moved(b, self._lowered[node], strides, str(kind.device))
         return self._moved[node, b.device]
 
-    def _is_for_gpu_library(self, node: Node) -> bool:
-        return uses_triton(self.builder.device) and is_in_gpu_library(aten_graph.operator_of(node))
+    def _is_for_library(self, node: Node) -> bool:
+        return self.builder.machine.leaves_to_library(aten_graph.operator_of(node))
 
     def _called(self, node: Node, refusal: Exception) -> Any:
         b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
         # Only ATen is known neither to keep an operand nor, outside its views, to return one.
         is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
         may_alias = is_aten and not aten_graph.is_view(node)
-        operands = tuple(self.pinned(x, may_alias=may_alias) for x in invoker.operands)
+        operands = tuple(self.materialised(x, may_alias=may_alias) for x in invoker.operands)
         self._enter(node)
         givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
         leaves, structure = tree_flatten(givens)
         first = int(node.target is aten_graph.ordered)  # Its token comes before its results.
         for n, leaf in enumerate(leaves):
-            if n - first in invoker.workspaces and isinstance(leaf, Given):
+            if n - first in invoker.workspaces and isinstance(leaf, InMemory):
                 leaves[n] = replace(leaf, dtype=None)
         b.steps.append(
             Call(
                 b.origin,
                 invoker,
                 operands,
-                results=tuple(leaf for leaf in leaves if isinstance(leaf, Given)),
+                results=tuple(leaf for leaf in leaves if isinstance(leaf, InMemory)),
                 binds=node.meta.get("binds", frozenset()),
-                is_library=isinstance(refusal, BetterInPyTorch) or self._is_for_gpu_library(node),
+                is_library=isinstance(refusal, BetterInPyTorch) or self._is_for_library(node),
                 reason=_reason(node),
                 numbers=invoker.numbers,
             )
         )
-        return tree_map_only(Given, self._readable, tree_unflatten(leaves, structure))
+        return tree_map_only(InMemory, self._readable, tree_unflatten(leaves, structure))

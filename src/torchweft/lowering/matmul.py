@@ -11,6 +11,7 @@ from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Size
+from torchweft.ir.microkernels import Matmul
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Rules, require
 from torchweft.lowering.values import Value, lazy
 
@@ -19,8 +20,6 @@ RULES = Rules()
 
 # A product this shallow is a few multiplications per element, which fuse with their neighbours.
 _MOST_UNROLLED_TERMS = 2
-_MATRIX_UNITS = {DType.BF16: "amx_bf16", DType.F16: "amx_fp16"}
-_FEWEST_FOR_MATRIX_UNITS = 1 << 22
 
 
 def contract(b: Builder, left: Value, right: Value) -> Value:
@@ -35,7 +34,7 @@ def contract(b: Builder, left: Value, right: Value) -> Value:
         return b.map(
             shape, lambda *at: sum((terms.at(*at, k) for k in range(1, depth)), terms.at(*at, 0))
         )
-    if 1 in (rows, columns) or not left.dtype.is_float:
+    if 1 in (rows, columns) or not left.dtype.is_float or Matmul not in b.machine.microkernels:
         return b.reduce("add", terms, [3]).reshape(shape)
     n, i, j, k = ix.axes((*shape, depth))
     fields = depth, left.at(n, i, k), right.at(n, k, j)
@@ -43,9 +42,7 @@ def contract(b: Builder, left: Value, right: Value) -> Value:
 
 
 def leave_to_matrix_units(b: Builder, dtype: DType, multiplications: Size) -> None:
-    """PyTorch's library multiplies 16-bit matrices on AMX, which vector code cannot rival."""
-    has_units = torch.cpu.get_capabilities().get(_MATRIX_UNITS.get(dtype, ""))
-    if b.uses_libraries and has_units and ix.hint(multiplications) >= _FEWEST_FOR_MATRIX_UNITS:
+    if b.machine.leaves_product_to_library(dtype, ix.hint(multiplications)):
         raise BetterInPyTorch
 
 

@@ -12,10 +12,9 @@ from typing import Any
 from torch import Tensor
 
 from torchweft.core import drivers
-from torchweft.core.devices import uses_triton
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
-from torchweft.ir.stages import Call, Given, Pinned, Transfer
+from torchweft.ir.stages import Call, InMemory, Materialised, Transfer
 from torchweft.lowering.builder import Builder
 from torchweft.lowering.values import Value
 
@@ -27,21 +26,21 @@ def moved(b: Builder, value: Value, strides: Shape, source: str) -> Value:
     order = sorted(range(value.rank), key=lambda dim: -ix.hint(strides[dim]))
     layout = ix.dense_strides(shape, order)
     body = value.at(*ix.axes(shape))
-    block = b.add(Pinned, shape, value.dtype, body, layout, may_alias=True, device=source)
+    block = b.add(Materialised, shape, value.dtype, body, layout, may_alias=True, device=source)
 
-    def given() -> Given:
-        return Given(b.name(), b.origin, shape, value.dtype, layout, device=target)
+    def given() -> InMemory:
+        return InMemory(b.name(), b.origin, shape, value.dtype, layout, device=target)
 
     def call(kind: Transfer, invoke: Callable[..., list[Any]], operands: Any, results: Any) -> None:
         origin = replace(b.origin, operator=f"{kind.name.lower()} {source} -> {target}")
         b.steps.append(Call(origin, invoke, operands, results, frozenset(), True, transfer=kind))
 
     result = given()
-    if uses_triton(target):
+    if b.machine.is_accelerator:
         upload = drivers.for_device(target).upload
         call(Transfer.UPLOAD, lambda _, x: [_laid_out(upload(_flat(x)), x)], (block,), (result,))
     else:
-        pending = given(), Given(b.name(), b.origin, (), None, ())
+        pending = given(), InMemory(b.name(), b.origin, (), None, ())
         start = drivers.for_device(source).start_download
 
         def download(_: Any, x: Tensor) -> list[Any]:

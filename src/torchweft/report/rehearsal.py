@@ -10,7 +10,8 @@ import torch
 
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Buffer, Extern, Kernel, View
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Kernel, View
 from torchweft.lowering.values import TORCH_TYPES
 from torchweft.runtime.executable import Executable
 

@@ -15,11 +15,12 @@ import torch
 
 from torchweft.core import drivers
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Buffer, Kernel
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Kernel
+from torchweft.ir.machine import Machine
 from torchweft.lowering.values import TORCH_TYPES
 from torchweft.runtime.launch import TileFunction, launch_numbers, load_function
 from torchweft.runtime.plan import ARENA, Code, Planner, entry_point
-from torchweft.schedule.costs import Machine
 from torchweft.schedule.tiles import TileSizer
 
 Stretch = tuple[float, float]

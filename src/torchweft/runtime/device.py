@@ -8,7 +8,8 @@ from torchweft.core import drivers
 from torchweft.core.devices import uses_triton
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Buffer, Extern, Kernel
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Kernel
 from torchweft.runtime.launch import Launch
 from torchweft.runtime.plan import Code
 from torchweft.runtime.registers import TABLE, Action, RegisterFile, Registers

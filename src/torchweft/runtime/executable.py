@@ -21,8 +21,10 @@ from torchweft.core.devices import uses_triton
 from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Buffer, Extern, Kernel, Program, View
+from torchweft.ir.loops import Extern, Kernel, Program, View
+from torchweft.ir.machine import Machine
 from torchweft.runtime.device import DeviceRun, gpu_of, launches
 from torchweft.runtime.memory import process_memory
 from torchweft.runtime.plan import Code
@@ -36,7 +38,6 @@ from torchweft.runtime.registers import (
     slab_offsets,
 )
 from torchweft.runtime.segment import Segment
-from torchweft.schedule.costs import Machine
 
 Run = Sequence[Any]
 """One call, or kernels that start together."""

@@ -12,9 +12,9 @@ from torchweft.core.drivers import Driver
 from torchweft.core.errors import ToolchainError
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.expr import Fault
 from torchweft.ir.index import Index, Size
-from torchweft.ir.loops import Buffer
 from torchweft.runtime.cache import digest, open_cache
 from torchweft.runtime.registers import TABLE, RegisterFile, Registers, SizeOf, by_sizes
 from torchweft.runtime.table import Table

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torchweft.compat.private import TORCH_LIBRARY
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.expr import Fault
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Attention, Buffer, Kernel, Matmul, Nest
+from torchweft.ir.loops import Kernel, Nest
+from torchweft.ir.machine import Machine
 from torchweft.runtime.launch import TileFunction
-from torchweft.schedule.costs import Machine
 from torchweft.schedule.memory import ALIGNMENT, Lifetimes, aligned
 from torchweft.schedule.tiles import TileSizer
 
@@ -88,7 +89,7 @@ class Planner:
             (kernel, TileSizer(kernel, machine), _scratch_lifetimes(kernel)) for kernel in kernels
         ]
         self._workspace_bytes = max(
-            (_workspace_bytes(nest, machine) for kernel in kernels for nest in kernel.nests),
+            (machine.workspace_bytes(nest) for kernel in kernels for nest in kernel.nests),
             default=0,
         )
         self._functions = code.functions
@@ -118,7 +119,12 @@ class Planner:
                 function = self._functions[nest]
                 count = len(function.pointers) + len(function.sizes)
                 steps.extend(
-                    (self._addresses[nest], size(nest.span) // rows, len(arguments) // 6, count)
+                    (
+                        self._addresses[nest],
+                        size(nest.tiled_extent) // rows,
+                        len(arguments) // 6,
+                        count,
+                    )
                 )
                 written = {store.target.buffer for store in nest.stores}
                 for buffer, offset in function.pointers:
@@ -139,13 +145,6 @@ class Planner:
         head.extend(table.buffer_info()[0] for table in tables)
         arena_bytes = aligned(scratch_start + machine.threads * most_scratch)
         return Plan(head.buffer_info()[0], arena_bytes, (head, *tables))
-
-
-def _workspace_bytes(nest: Nest, machine: Machine) -> int:
-    """What `attention.h` and `gemm.h` ask of each thread. No other nest uses a workspace."""
-    if isinstance(nest, Attention):
-        return 3 * machine.l2_bytes
-    return 2 * machine.l2_bytes if isinstance(nest, Matmul) else 0
 
 
 def _scratch_lifetimes(kernel: Kernel) -> Lifetimes:

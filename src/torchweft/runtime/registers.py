@@ -17,8 +17,9 @@ from torch import Tensor
 from torchweft.core.devices import HOST
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Buffer, View
+from torchweft.ir.loops import View
 from torchweft.lowering.values import TORCH_TYPES
 from torchweft.runtime.memory import process_memory
 from torchweft.schedule.memory import aligned

@@ -8,8 +8,10 @@ from collections.abc import Sequence
 
 from torchweft.compat import private
 from torchweft.core.symbolic import Values, evaluator
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import hint
-from torchweft.ir.loops import Buffer, Kernel
+from torchweft.ir.loops import Kernel
+from torchweft.ir.machine import Machine
 from torchweft.runtime.memory import process_memory
 from torchweft.runtime.plan import ARENA, SCALARS, Code, Place, Plan, Planner, entry_point
 from torchweft.runtime.registers import (
@@ -20,7 +22,6 @@ from torchweft.runtime.registers import (
     by_sizes,
     slab_offsets,
 )
-from torchweft.schedule.costs import Machine
 
 
 class Segment:
@@ -63,7 +64,10 @@ class Segment:
 
         sizes = [buffer.size for buffer in buffers + packed]
         sizes += (
-            n for kernel in kernels for nest in kernel.nests for n in (*nest.extents, nest.span)
+            n
+            for kernel in kernels
+            for nest in kernel.nests
+            for n in (*nest.extents, nest.tiled_extent)
         )
         sizes += (n for f in self._functions for n in (*f.sizes, *(at for _, at in f.pointers)))
         self._plan = by_sizes(sizes, plan)

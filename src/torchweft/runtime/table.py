@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchweft.core.drivers import Driver
 from torchweft.core.symbolic import Values, evaluator
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.expr import Fault
-from torchweft.ir.loops import Buffer
 
 
 class Table:

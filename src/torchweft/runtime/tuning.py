@@ -12,12 +12,12 @@ from tqdm import tqdm
 from torchweft.core import drivers
 from torchweft.ir import index as ix
 from torchweft.ir.loops import Kernel, Program
+from torchweft.ir.machine import Machine, Machines
 from torchweft.runtime.bench import GpuBench, HostBench, Stretch
 from torchweft.runtime.cache import digest, open_cache
 from torchweft.runtime.launch import TileFunction
 from torchweft.runtime.plan import Code
 from torchweft.runtime.processor import host_processor
-from torchweft.schedule.costs import Machine
 
 # A heavy kernel takes at least this share of its program, with those that are the same as it.
 _HEAVY_SHARE = 0.01
@@ -27,6 +27,7 @@ def tune(
     program: Program,
     code: Code,
     machine: Machine,
+    machines: Machines,
     level: int,
     write_for_gpu: Callable[[Kernel], TileFunction],
 ) -> Program:
@@ -46,7 +47,7 @@ def tune(
     alike: dict[str, list[Kernel]] = {}
     for kernel in (step for step in program.steps if isinstance(step, Kernel)):
         alike.setdefault(key_of(kernel), []).append(kernel)
-    costs = {key: machine.on(kernels[0].device) for key, kernels in alike.items()}
+    costs = {key: machines(kernels[0].device) for key, kernels in alike.items()}
     cycles = {key: sum(map(costs[key].cycles, kernels[0].nests)) for key, kernels in alike.items()}
     least = _HEAVY_SHARE * sum(cycles[key] * len(kernels) for key, kernels in alike.items())
     heavy = [

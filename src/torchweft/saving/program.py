@@ -17,8 +17,9 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Unsavable
 from torchweft.core.symbolic import evaluator
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Buffer, Extern, Kernel, View
+from torchweft.ir.loops import Extern, Kernel, View
 from torchweft.lowering.values import TORCH_TYPES
 from torchweft.runtime import plan
 from torchweft.runtime.executable import Executable

@@ -5,12 +5,9 @@ from __future__ import annotations
 from torchweft.ir import index as ix
 from torchweft.ir.expr import Load
 from torchweft.ir.index import Shape
-from torchweft.ir.loops import Blocking
-from torchweft.schedule.costs import Machine
+from torchweft.ir.machine import Machine
+from torchweft.ir.microkernels import Blocking
 from torchweft.schedule.loop_order import step_of
-
-BLOCK_COLUMNS = 384
-"""The most columns in a tile of a kernel that is cut both ways."""
 
 
 def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -> Blocking:

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Buffer, Extern, Nest, Program, View
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Nest, Program, View
 
 
 def remove_copies(program: Program) -> Program:

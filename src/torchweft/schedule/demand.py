@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.stages import Attend, Call, Contract, Map, Pinned, Pipeline, Stage, Update
-from torchweft.schedule.costs import Machine, operations
+from torchweft.ir.machine import Machine, operations
+from torchweft.ir.stages import Call, Map, Materialised, Read, Stage, TensorProgram, Update
 
 _LARGEST_INLINED = 64
 
@@ -23,14 +23,18 @@ class Demand:
     """The order of dimensions in which a reader wants it stored."""
 
 
-def demands(pipeline: Pipeline) -> dict[Stage, Demand]:
+def demands(program: TensorProgram) -> dict[Stage, Demand]:
     """A stage that nothing needs has no entry."""
     found: dict[Stage, Demand] = defaultdict(Demand)
-    found.update((output, Demand()) for output in pipeline.outputs)
-    for step in reversed(pipeline.steps):
+    found.update((output, Demand()) for output in program.outputs)
+    for step in reversed(program.steps):
         if isinstance(step, Call):
             found.update((operand, found[operand]) for operand in step.operands)
-        elif step in found or isinstance(step, Attend) or (isinstance(step, Pinned) and step.into):
+        elif (
+            step in found
+            or step.defines != [step]
+            or (isinstance(step, Materialised) and step.into)
+        ):
             _note_reads(step, found)
     return dict(found)
 
@@ -42,19 +46,19 @@ def _note_reads(reader: Stage, found: dict[Stage, Demand]) -> None:
         work += [(atom.value, 1) for atom in places]
     for root, count in work:
         for read in ex.walk(root):
-            if not isinstance(read, ex.Read):
+            if not isinstance(read, Read):
                 continue
             demand = found[read.stage]
             masks = [a for i in read.indices for a in ix.atoms(i) if isinstance(a, ix.Masked)]
             demand.is_masked |= is_masked or bool(masks)
             demand.is_read_whole |= _reads_every_element(read)
             demand.evaluations += ix.hint(count)
-            if read is root and isinstance(reader, Pinned | Contract | Attend):
+            if read is root and reader.needs_stored_operands:
                 demand.needs_memory = True
                 demand.order = _wanted_order(read, reader) or demand.order
 
 
-def _reads_every_element(read: ex.Read) -> bool:
+def _reads_every_element(read: Read) -> bool:
     shape = read.stage.shape
     loops = {a for index in read.indices for a in ix.atoms(index) if isinstance(a, ix.Axis)}
     return (
@@ -64,9 +68,9 @@ def _reads_every_element(read: ex.Read) -> bool:
     )
 
 
-def _wanted_order(read: ex.Read, reader: Stage) -> list[int] | None:
+def _wanted_order(read: Read, reader: Stage) -> list[int] | None:
     """The order in which the stage that `reader` views is already laid out as `reader` must be."""
-    if not isinstance(reader, Pinned) or reader.strides is None:
+    if not isinstance(reader, Materialised) or reader.strides is None:
         return None
     strides = [ix.hint(stride) for stride in reader.strides]
 

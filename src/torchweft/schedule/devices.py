@@ -8,27 +8,33 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import IntEnum, auto
 
-from torchweft.core.devices import uses_triton
-from torchweft.ir.loops import Buffer, Extern, Nest, Program
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Nest, Program
+from torchweft.ir.machine import Machine, Machines
 from torchweft.ir.stages import Transfer
 
 Step = Nest | Extern
 
 
-def assign_to_devices(program: Program) -> Program:
+def assign_to_devices(program: Program, machines: Machines) -> Program:
     devices = {buffer.device for step in program.steps for buffer in _written(step)}
-    if not any(map(uses_triton, devices)) and not any(map(_transfer, program.steps)):
+    accelerators = {device for device in devices if machines(device).is_accelerator}
+    if not accelerators and not any(map(_transfer, program.steps)):
         return program
-    steps = [_spread(s) if isinstance(s, Nest) and _is_on_gpu(s) else s for s in program.steps]
+    steps = [
+        _fitted(step, machines(step.device)) if isinstance(step, Nest) else step
+        for step in program.steps
+    ]
     inputs = {view.buffer for view in program.inputs}
-    return replace(program, steps=tuple(_ordered(steps, inputs)))
+    return replace(program, steps=tuple(_ordered(steps, inputs, accelerators)))
 
 
-def _spread(nest: Nest) -> Nest:
-    """A GPU cuts every loop, a scatter's too: it adds atomically."""
+def _fitted(nest: Nest, machine: Machine) -> Nest:
+    if not machine.tiles_every_loop:
+        return nest
     outer = len(nest.extents) - nest.folded
-    sweep = range(outer, len(nest.extents)) if nest.is_split else range(outer)
-    return replace(nest, sweep=tuple(sweep), owner=None)
+    tiled_loops = range(outer, len(nest.extents)) if nest.is_split else range(outer)
+    return replace(nest, tiled_loops=tuple(tiled_loops), owner=None)
 
 
 class _Urgency(IntEnum):
@@ -50,10 +56,6 @@ def _written(step: Step) -> list[Buffer]:
     if isinstance(step, Extern):
         return [view.buffer for view in step.results]
     return [store.target.buffer for store in step.stores]
-
-
-def _is_on_gpu(step: Step) -> bool:
-    return any(uses_triton(buffer.device) for buffer in _written(step)[:1])
 
 
 def _needs(steps: Sequence[Step], inputs: set[Buffer]) -> list[set[int]]:
@@ -88,13 +90,15 @@ def _needs(steps: Sequence[Step], inputs: set[Buffer]) -> list[set[int]]:
     return found
 
 
-def _urgencies(steps: Sequence[Step], needs: Sequence[set[int]]) -> list[_Urgency]:
+def _urgencies(
+    steps: Sequence[Step], needs: Sequence[set[int]], accelerators: set[str]
+) -> list[_Urgency]:
     feeding: set[int] = set()
     found = []
     for at, step in reversed(list(enumerate(steps))):
         if transfer := _transfer(step):
             found.append(_Urgency[transfer.name])
-        elif _is_on_gpu(step):
+        elif any(buffer.device in accelerators for buffer in _written(step)[:1]):
             found.append(_Urgency.ON_GPU)
         else:
             found.append(_Urgency.FEEDS_GPU if at in feeding else _Urgency.ON_HOST)
@@ -103,9 +107,9 @@ def _urgencies(steps: Sequence[Step], needs: Sequence[set[int]]) -> list[_Urgenc
     return found[::-1]
 
 
-def _ordered(steps: Sequence[Step], inputs: set[Buffer]) -> list[Step]:
+def _ordered(steps: Sequence[Step], inputs: set[Buffer], accelerators: set[str]) -> list[Step]:
     needs = _needs(steps, inputs)
-    urgencies, waiting = _urgencies(steps, needs), [*map(len, needs)]
+    urgencies, waiting = _urgencies(steps, needs, accelerators), [*map(len, needs)]
     followers = defaultdict(list)
     for at, earlier in enumerate(needs):
         for need in earlier:

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Blocking, Buffer, Extern, Kernel, Matmul, Nest, Program
-from torchweft.schedule.costs import Machine
+from torchweft.ir.loops import Extern, Kernel, Nest, Program
+from torchweft.ir.machine import Machine, Machines
 from torchweft.schedule.grain import grain, is_in_step, with_columns
 
 # Bounds on the search, which keep fusion linear in the size of the graph.
@@ -24,7 +25,7 @@ _MOST_CANDIDATES = 6
 _NEAR = 4
 
 
-def fuse(program: Program, machine: Machine) -> Program:
+def fuse(program: Program, machines: Machines) -> Program:
     inputs = {view.buffer for view in program.inputs}
     last_users = {buffer: step for step in program.steps for buffer in step.buffers}
     last_users |= dict.fromkeys([*inputs, *(view.buffer for view in program.outputs)])
@@ -33,7 +34,7 @@ def fuse(program: Program, machine: Machine) -> Program:
         if not device:
             steps += run
         else:
-            fuser = _Fuser(machine.on(device), inputs, last_users)
+            fuser = _Fuser(machines(device), inputs, last_users)
             for nest in run:
                 fuser.add(nest)
             steps += fuser.kernels()
@@ -123,10 +124,11 @@ class _Fuser:
 
     def _start(self, nest: Nest) -> _Group:
         uses = _uses(nest)
-        is_blocked = isinstance(nest, Matmul) and nest.blocking is Blocking.BLOCKS
         writes_input = any(use.writes and buffer in self._inputs for buffer, use in uses.items())
-        columns, cycles = nest.extents[2] if is_blocked else None, self._machine.cycles(nest)
-        group = _Group([nest], nest.span, columns, uses, cycles, nest.can_fault, writes_input)
+        columns, cycles = nest.tiled_columns, self._machine.cycles(nest)
+        group = _Group(
+            [nest], nest.tiled_extent, columns, uses, cycles, nest.can_fault, writes_input
+        )
         for buffer, use in uses.items():
             group.needs.update(self._writers[buffer], self._readers[buffer] if use.writes else ())
         if writes_input:  # A step that raises leaves its inputs as they were.
@@ -262,7 +264,7 @@ class _Fuser:
             fitted = [with_columns(nest, blocked.columns) for nest in group.nests]
             if not all(use.is_in_step for use in inner):
                 return None
-            if not all(nest and nest.span == blocked.rows for nest in fitted):
+            if not all(nest and nest.tiled_extent == blocked.rows for nest in fitted):
                 return None
             nests += filter(None, fitted)
         return blocked.rows, blocked.columns, nests

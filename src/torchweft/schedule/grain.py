@@ -1,6 +1,6 @@
 """Which tiles of a nest touch which part of a buffer.
 
-An access has grain `g` when the nth of `g` equal pieces of the nest's sweep stays inside the nth
+An access has grain `g` when the nth of `g` equal pieces of the tiled loops stays inside the nth
 of `g` equal pieces of the buffer. Every divisor of `g` is then a grain too. Nests may share tiles
 of `r` rows when `r` divides the grain of each access to a buffer that one of them writes.
 """
@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.digits import digits_of
 from torchweft.ir.index import Axis, Index, Shape, Size
-from torchweft.ir.loops import Matmul, Nest
+from torchweft.ir.loops import Nest
+from torchweft.ir.mixed_radix import mixed_radix_digits
 
 
 def _grain(place: ex.Load, axes: Sequence[ix.Atom]) -> Size:
@@ -34,9 +34,9 @@ def grain(nest: Nest, place: ex.Load) -> Size:
     if nest.owner:
         owner = ix.sole_atom(nest.owner[0])
         return _grain(place, [owner]) if owner else 1
-    if isinstance(nest, Matmul) and ix.Quotient in map(type, ix.atoms(place.indices[0])):
+    if nest.has_mixed_radix_loops and ix.Quotient in map(type, ix.atoms(place.indices[0])):
         return _grain_by_digits(nest, place)
-    return _grain(place, [Axis(n, nest.extents[n]) for n in nest.sweep])
+    return _grain(place, [Axis(n, nest.extents[n]) for n in nest.tiled_loops])
 
 
 def _grain_by_digits(nest: Nest, place: ex.Load) -> Size:
@@ -45,10 +45,10 @@ def _grain_by_digits(nest: Nest, place: ex.Load) -> Size:
     swept: list[Axis] = []
     old: dict[int, Index] = {}
     for position, extent in enumerate(nest.extents):
-        digits = digits_of(place.indices[0], Axis(position, extent))
+        digits = mixed_radix_digits(place.indices[0], Axis(position, extent))
         shape = [digit.extent for digit in reversed(digits)] if digits else [extent]
         old[position] = ix.flat_offset(ix.axes(shape, count), ix.dense_strides(shape))
-        if position in nest.sweep:
+        if position in nest.tiled_loops:
             swept += (Axis(n, size) for n, size in enumerate(shape, count))
         count += len(shape)
     return _grain(ex.load(place.buffer, ex.Rewriter(old).index(place.indices[0])), swept)
@@ -77,7 +77,7 @@ def refined(nest: Nest, extents: Shape) -> Nest | None:
         return None
     vector = len(extents) - 1
     return nest.rewritten(
-        ex.Rewriter(old), extents=extents, vector=vector, sweep=tuple(range(vector))
+        ex.Rewriter(old), extents=extents, vector=vector, tiled_loops=tuple(range(vector))
     )
 
 

@@ -11,7 +11,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import Nest, Running, Scatter, Store
-from torchweft.ir.simplify import tidied
+from torchweft.ir.simplify import simplified
 from torchweft.ir.stages import Origin
 
 _ENOUGH_ROWS = 256
@@ -41,7 +41,7 @@ class _Loops:
 
     def changed(self, loops: Sequence[tuple[Size, Role]], old: dict[int, Index]) -> _Loops:
         """`old` gives each former axis in terms of the new ones."""
-        rewrite = ex.Rewriter(old, tidied)
+        rewrite = ex.Rewriter(old, simplified)
         extents, roles = tuple(e for e, _ in loops), tuple(r for _, r in loops)
         return _Loops(extents, roles, self.store.rewritten(rewrite), rewrite.index(self.watched))
 
@@ -154,9 +154,13 @@ def elementwise_nest(origin: Origin, extents: Shape, store: Store) -> Nest:
     loops = _joined(loops, memory_order(loops.store.target.indices[0], range(len(loops.extents))))
     extents = loops.extents or (1,)
     vector = len(extents) - 1
-    sweep = _cuttable(range(len(extents)), vector)
+    tiled_loops = _cuttable(range(len(extents)), vector)
     return Nest(
-        origins=(origin,), extents=extents, stores=(loops.store,), sweep=sweep, vector=vector
+        origins=(origin,),
+        extents=extents,
+        stores=(loops.store,),
+        tiled_loops=tiled_loops,
+        vector=vector,
     )
 
 
@@ -172,13 +176,13 @@ def scatter_nest(
     loops = _joined(loops, sorted(order, key=is_contiguous.__getitem__))
     extents, vector = loops.extents or (1,), max(len(loops.extents) - 1, 0)
     leading = (*loops.roles, Role.SERIAL).index(Role.SERIAL)
-    sweep = _cuttable(range(leading), vector)
-    is_shared_out = not sweep and vector not in ex.loops_of(ex.position(loops.watched))
+    tiled_loops = _cuttable(range(leading), vector)
+    is_shared_out = not tiled_loops and vector not in ex.loops_of(ex.position(loops.watched))
     return Nest(
         origins=(origin,),
         extents=extents,
         stores=(loops.store,),
-        sweep=sweep,
+        tiled_loops=tiled_loops,
         vector=vector,
         owner=(loops.watched, owner[1]) if is_shared_out else None,
     )
@@ -222,7 +226,7 @@ def folding_nest(
         origins=(origin,),
         extents=loops.extents,
         stores=(loops.store,),
-        sweep=_cuttable(
+        tiled_loops=_cuttable(
             range(outer, len(sizes) - has_rows_outside) if is_split else range(outer), vector
         ),
         vector=vector,

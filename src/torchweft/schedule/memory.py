@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import insort
 from collections.abc import Callable, Sequence
 
-from torchweft.ir.loops import Buffer
+from torchweft.ir.buffer import Buffer
 
 ALIGNMENT = 64
 

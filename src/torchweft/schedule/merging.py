@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torchweft.ir import expr as ex
-from torchweft.ir.loops import Buffer, Extern, Fold, Kernel, Nest, Program, Store
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Fold, Kernel, Nest, Program, Store
 from torchweft.schedule.grain import refined
 
 # Past this a loop body runs out of registers, and takes long to compile.
@@ -61,7 +62,7 @@ def _conflicts(first: Nest, second: Nest) -> set[Buffer]:
 
 def _walks_in_order(nest: Nest) -> bool:
     """Whether tiles cut it as they would cut an elementwise nest with the same loops."""
-    return nest.vector == len(nest.extents) - 1 and nest.sweep[:1] == (0,)
+    return nest.vector == len(nest.extents) - 1 and nest.tiled_loops[:1] == (0,)
 
 
 def _on_the_same_loops(first: Nest, second: Nest) -> tuple[Nest, Nest, Nest] | None:
@@ -71,7 +72,9 @@ def _on_the_same_loops(first: Nest, second: Nest) -> tuple[Nest, Nest, Nest] | N
     ):
         return None
     if first.folded and second.folded:
-        shapes = {(n.extents, n.folded, n.vector, n.sweep, n.is_split) for n in (first, second)}
+        shapes = {
+            (n.extents, n.folded, n.vector, n.tiled_loops, n.is_split) for n in (first, second)
+        }
         return (first, second, first) if len(shapes) == 1 else None
     model, other = sorted((first, second), key=lambda n: (n.is_map, -len(n.extents)))
     fitted = other.is_map and _walks_in_order(model) and refined(other, model.extents)

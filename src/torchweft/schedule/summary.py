@@ -11,7 +11,8 @@ from torch.fx import Node
 from torchweft.core import graph as aten_graph
 from torchweft.core.records import GraphRecord, KernelSummary, Remark
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Attention, Buffer, Extern, Kernel, Matmul, Nest, Pack, Program
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Kernel, Program
 
 _OPERATORS_IN_A_NAME = 5
 
@@ -45,7 +46,7 @@ def fused_nodes(program: Program) -> dict[Kernel, list[Node]]:
 
     def fused(kernel: Kernel) -> list[Node]:
         own = {origin.node for nest in kernel.nests for origin in nest.origins}
-        pending = [x.node for nest in kernel.nests for x in nest.origins if type(nest) is not Pack]
+        pending = [x.node for nest in kernel.nests for x in nest.origins if not nest.only_packs]
         inlined: set[Node] = set()
         while pending:
             operands = set(pending.pop().all_input_nodes) - stored - inlined
@@ -80,13 +81,6 @@ def _live_bytes(program: Program) -> list[int]:
     return list(itertools.accumulate(changes[:-1]))
 
 
-def _multiplications(nest: Nest) -> int:
-    if isinstance(nest, Attention):
-        scores, depths = ix.product(nest.extents[:5]), nest.extents[5] + nest.extents[6]
-        return ix.hint(scores * depths) * (2 if "grad_q" in nest.roles else 1)
-    return ix.hint(ix.product(nest.extents)) if isinstance(nest, Matmul) else 0
-
-
 def _summary(kernel: Kernel, nodes: Sequence[Node], label: str, source: str) -> KernelSummary:
     stored = (origin.operator for origin in kernel.origins)
     words = dict.fromkeys(
@@ -97,7 +91,7 @@ def _summary(kernel: Kernel, nodes: Sequence[Node], label: str, source: str) -> 
         name="_".join([label, *list(words)[:_OPERATORS_IN_A_NAME]]),
         operators=tuple(dict.fromkeys(map(aten_graph.operator_name, nodes))),
         lines=tuple(dict.fromkeys(node.meta.get("line", "?") for node in nodes)),
-        flops=2 * sum(map(_multiplications, kernel.nests)),
+        flops=2 * sum(ix.hint(nest.multiply_adds) for nest in kernel.nests),
         bytes=sum(ix.hint(buffer.bytes) for buffer, _ in sides if buffer not in kernel.scratch),
         source=source,
     )

@@ -8,32 +8,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchweft.core.devices import uses_triton
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Index, Size
-from torchweft.ir.loops import Attention, Blocking, Buffer, Kernel, Matmul, Nest, Program
-from torchweft.ir.simplify import tidied
-from torchweft.schedule.blocking import BLOCK_COLUMNS
-from torchweft.schedule.costs import Machine
+from torchweft.ir.loops import Kernel, Microkernel, Nest, Program
+from torchweft.ir.machine import Machine, Machines, TileLimits
+from torchweft.ir.simplify import simplified
 from torchweft.schedule.grain import grain
 
-# The rows that a product wants in a tile: a multiple of every register tile's.
-_PRODUCT_ROWS = 24
-_BLOCK_ROWS = 264
-_COLUMN_QUANTUM = 64
 
-
-def tile(program: Program) -> Program:
+def tile(program: Program, machines: Machines) -> Program:
     users = Counter(buffer for step in program.steps for buffer in set(step.buffers))
     users.update(view.buffer for view in program.inputs + program.outputs)
-    steps = [_tiled(step, users) if isinstance(step, Kernel) else step for step in program.steps]
+    steps = [
+        _tiled(step, users, machines(step.device)) if isinstance(step, Kernel) else step
+        for step in program.steps
+    ]
     return replace(program, steps=tuple(steps))
 
 
-def _tiled(kernel: Kernel, users: Counter[Buffer]) -> Kernel:
+def _tiled(kernel: Kernel, users: Counter[Buffer], machine: Machine) -> Kernel:
     nests = kernel.nests
-    if not uses_triton(kernel.device):  # Its target joins all the loops by itself.
+    if not machine.tiles_every_loop:
         nests = tuple(_with_one_cut_loop(nest, kernel.rows) for nest in nests)
     local = {buffer for buffer in kernel.written if users[buffer] == 1}
     for nest in kernel.nests:
@@ -42,38 +39,44 @@ def _tiled(kernel: Kernel, users: Counter[Buffer]) -> Kernel:
                 local.remove(place.buffer)
     scratch = {buffer: buffer for buffer in kernel.buffers if buffer in local}
     if kernel.columns is not None:
-        scratch = {buffer: replace(buffer, size=kernel.rows * BLOCK_COLUMNS) for buffer in scratch}
-        nests = tuple(_in_narrow_rows(nest, scratch) for nest in nests)
+        width = _block_limits(kernel, machine).most_columns
+        scratch = {buffer: replace(buffer, size=kernel.rows * width) for buffer in scratch}
+        nests = tuple(_in_narrow_rows(nest, scratch, width) for nest in nests)
     return replace(kernel, nests=nests, scratch=tuple(scratch.values()))
 
 
+def _block_limits(kernel: Kernel, machine: Machine) -> TileLimits:
+    """Those of the nest that makes tiles cut the kernel's columns."""
+    return machine.tile_limits(next(n for n in kernel.nests if n.tiled_columns is not None))
+
+
 def _with_one_cut_loop(nest: Nest, rows: Size) -> Nest:
-    """Runs as one the fewest leading loops of the sweep that hold a whole number of rows."""
-    if isinstance(nest, Matmul | Attention) or len(nest.sweep) < 2:
+    """Runs as one the fewest leading tiled loops that hold a whole number of rows."""
+    if isinstance(nest, Microkernel) or len(nest.tiled_loops) < 2:
         return nest
-    start, extents = nest.sweep[0], nest.extents
-    stops = range(start + 1, nest.sweep[-1] + 2)
+    start, extents = nest.tiled_loops[0], nest.extents
+    stops = range(start + 1, nest.tiled_loops[-1] + 2)
     stop = next(
         (n for n in stops if ix.exact_quotient(ix.product(extents[start:n]), rows)), stops[-1]
     )
     if stop == start + 1:
-        return replace(nest, sweep=(start,))
+        return replace(nest, tiled_loops=(start,))
     joined = (*extents[:start], ix.product(extents[start:stop]), *extents[stop:])
     new, fewer = ix.axes(joined), stop - start - 1
     old = (*new[:start], *ix.unravel(new[start], extents[start:stop]), *new[start + 1 :])
     is_folded = start >= len(extents) - nest.folded
     return nest.rewritten(
-        ex.Rewriter(dict(enumerate(old)), tidied),
+        ex.Rewriter(dict(enumerate(old)), simplified),
         extents=joined,
-        sweep=(start,),
+        tiled_loops=(start,),
         vector=nest.vector - fewer * (nest.vector > start),
         folded=nest.folded - fewer * is_folded,
     )
 
 
-def _in_narrow_rows(nest: Nest, scratch: dict[Buffer, Buffer]) -> Nest:
+def _in_narrow_rows(nest: Nest, scratch: dict[Buffer, Buffer], width: int) -> Nest:
     row, column = ix.axes(nest.extents)[nest.vector - 1 : nest.vector + 1]
-    offset: Index = row * BLOCK_COLUMNS + column
+    offset: Index = row * width + column
 
     def rule(expr: ex.Expr) -> ex.Expr:
         is_scratch = isinstance(expr, ex.Load) and expr.buffer in scratch
@@ -108,8 +111,7 @@ class TileSizer:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self._kernel, self._machine = kernel, machine
         self._is_split = any(nest.is_split for nest in kernel.nests)
-        self._products = [nest for nest in kernel.nests if isinstance(nest, Matmul)]
-        self._vectorised = [nest for nest in kernel.nests if nest.sweep == (nest.vector,)]
+        self._limits = [(machine.tile_limits(nest), nest.tiled_extent) for nest in kernel.nests]
         self._streamed = max(
             (
                 ix.total(
@@ -146,25 +148,24 @@ class TileSizer:
 
     def _row_limits(self, size: Callable[[Size], int], rows: int) -> tuple[int, int]:
         """The most rows in a tile, and the number that they should be a multiple of."""
-
-        def rows_for(steps: int, nests: list[Nest] | list[Matmul]) -> int:
-            return max((math.ceil(steps * rows / max(size(n.span), 1)) for n in nests), default=1)
-
-        machine = self._machine
-        budget = machine.l2_bytes // 4 if self._products else 2 * machine.l1_bytes
+        least = quantum = 1
+        for limits, extent in self._limits:
+            steps = max(size(extent), 1)
+            least = max(least, math.ceil(limits.least_rows * rows / steps))
+            quantum = max(quantum, math.ceil(limits.row_multiple * rows / steps))
+        asked = [limits.cache_bytes for limits, _ in self._limits if limits.cache_bytes]
+        budget = min(asked, default=2 * self._machine.l1_bytes)
         fitting = budget * rows // max(size(self._streamed), 1)
-        deep = [nest for nest in self._products if nest.blocking is Blocking.DEPTH]
-        least = max(rows_for(2 * _PRODUCT_ROWS, self._products), rows_for(4 * _PRODUCT_ROWS, deep))
-        quantum = max(rows_for(_PRODUCT_ROWS, self._products), rows_for(16, self._vectorised))
         return max(round(max(fitting, least) * self._kernel.stretch[0]), quantum), quantum
 
     def _blocks(self, rows: int, columns: int, threads: int) -> Tiling:
-        taller, wider = self._kernel.stretch
-        most_rows, most_columns = round(_BLOCK_ROWS * taller), round(BLOCK_COLUMNS * min(wider, 1))
-        height = _even_pieces(rows, most_rows, _PRODUCT_ROWS, 1)
+        limits, (taller, wider) = _block_limits(self._kernel, self._machine), self._kernel.stretch
+        most_rows = round(limits.most_rows * taller)
+        most_columns = round(limits.most_columns * min(wider, 1))
+        height = _even_pieces(rows, most_rows, limits.row_multiple, 1)
         row_tasks = math.ceil(rows / height)
         multiple = threads // math.gcd(threads, max(row_tasks, 1))
-        if columns < multiple * _COLUMN_QUANTUM:
-            height, multiple = _even_pieces(rows, most_rows, _PRODUCT_ROWS, threads), 1
-        width = _even_pieces(columns, most_columns, _COLUMN_QUANTUM, multiple)
+        if columns < multiple * limits.column_multiple:
+            height, multiple = _even_pieces(rows, most_rows, limits.row_multiple, threads), 1
+        width = _even_pieces(columns, most_columns, limits.column_multiple, multiple)
         return Tiling(rows, columns, height, height, width, math.ceil(rows / height), threads > 1)

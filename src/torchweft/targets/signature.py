@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.expr import Fault, Load
 from torchweft.ir.index import Index, Size
-from torchweft.ir.loops import Buffer
 
 
 def split_offset(place: Load) -> tuple[Size, Index]:

@@ -26,6 +26,7 @@ from torchweft.graph.rematerialise import rematerialise
 from torchweft.ir.loops import Extern
 from torchweft.lowering.sizes import Sizes
 from torchweft.pipeline import Handover, compile_graph
+from torchweft.targets.machines import LocalMachines
 
 
 class SavedProgram(Program):
@@ -50,7 +51,12 @@ class SavedProgram(Program):
             steps = self.executable.program.steps
             if any(isinstance(step, Extern) and step.call.is_library for step in steps):
                 sizes = Sizes(self.scalars.shape_env)
-                graph = rematerialise(self.function.joint.graph, sizes, options.memory_budget)
+                graph = rematerialise(
+                    self.function.joint.graph,
+                    sizes,
+                    options.memory_budget,
+                    LocalMachines.of(options),
+                )
                 self.executable = compile_graph(
                     graph, sizes, Handover(), options, GraphRecord(), uses_libraries=False
                 )

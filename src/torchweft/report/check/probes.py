@@ -15,7 +15,8 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
-from torchweft.ir.loops import Buffer, Extern, Kernel, View
+from torchweft.ir.buffer import Buffer
+from torchweft.ir.loops import Extern, Kernel, View
 from torchweft.lowering.calls import Invoker
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.registers import RegisterFile

@@ -7,28 +7,22 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from torchweft.core.devices import uses_triton
-from torchweft.ir.dtypes import DType
-from torchweft.ir.loops import Attention, Kernel, Matmul, Nest, Pack, Program
+from torchweft.ir.loops import Kernel, Microkernel, Nest, Program
 from torchweft.runtime.plan import NestFunction
 from torchweft.runtime.processor import Processor
 from torchweft.runtime.toolchain import build_library
+from torchweft.targets.cpu.microkernels import ROUTINES
 from torchweft.targets.cpu.nests import write_nest
-from torchweft.targets.cpu.products import write_attention, write_matmul, write_pack
 
 SUPPORT = Path(__file__).parent / "support"
-_GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
 # Enough source to outweigh a compiler's start, and little enough to spread over the cores.
 _UNIT_CHARACTERS = 12_000
 
 
 def write_functions(program: Program, lanes: int) -> dict[Nest, NestFunction]:
     def write(nest: Nest, kernel: Kernel) -> NestFunction:
-        if isinstance(nest, Matmul):
-            return write_matmul(nest)
-        if isinstance(nest, Attention):
-            return write_attention(nest)
-        if isinstance(nest, Pack):
-            return write_pack(nest)
+        if isinstance(nest, Microkernel):
+            return ROUTINES[type(nest)].write(nest)
         return write_nest(nest, kernel.columns is not None, lanes)
 
     kernels = [s for s in program.steps if isinstance(s, Kernel) and not uses_triton(s.device)]
@@ -46,10 +40,8 @@ def translation_units(functions: Mapping[Nest, NestFunction]) -> tuple[list[str]
         if sum(len(other.source) for other in units[-1]) > _UNIT_CHARACTERS:
             units.append([])
         units[-1].append(function)
-    multiplied = {n.stores[0].target.dtype for n in functions if isinstance(n, Matmul | Attention)}
-    routines = [_GEMM_UNITS[dtype] for dtype in sorted(multiplied)]
-    if any(isinstance(nest, Attention) for nest in functions):
-        routines.append('#include "attention.c"')
+    called = [nest for nest in functions if isinstance(nest, Microkernel)]
+    routines = sorted({unit for nest in called for unit in ROUTINES[type(nest)].units(nest)})
     return [source_of(unit) for unit in units], routines
 
 

@@ -93,7 +93,7 @@ class _NestWriter:
         nest, values = self._nest, self._values
         extent = nest.extents[depth]
         begin, end, length = "0", values.index(extent), extent if isinstance(extent, int) else None
-        if nest.sweep == (depth,):
+        if nest.tiled_loops == (depth,):
             begin, end, length = "tile->begin", "tile->end", None
         elif depth == nest.vector and self._cuts_columns:
             begin, end, length = "tile->column_begin", "tile->column_end", None

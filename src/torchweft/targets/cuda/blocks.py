@@ -12,8 +12,8 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.index import Size
 from torchweft.ir.loops import Kernel, Nest
-from torchweft.ir.simplify import tidied
-from torchweft.schedule.costs import GPU
+from torchweft.ir.simplify import simplified
+from torchweft.targets.cuda.machine import GPU
 
 _BLOCK_ELEMENTS = 1024
 _LONGEST_WHOLE_ROW = 4096
@@ -63,7 +63,7 @@ def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
         old = (*ix.unravel(x, nest.extents[:outer]), *ix.unravel(r, nest.extents[outer:]))
     else:
         old = ix.unravel(x * extents[1] + r, nest.extents)
-    rewrite = ex.Rewriter(dict(enumerate(old)), tidied)
+    rewrite = ex.Rewriter(dict(enumerate(old)), simplified)
     return nest.rewritten(rewrite, extents=extents, folded=min(nest.folded, 1))
 
 
@@ -75,7 +75,9 @@ def lay_out(kernel: Kernel) -> Layout:
     row_folds = {
         ix.product(nest.extents): _extents(nest)
         for nest in kernel.nests
-        if nest.folded and not _folds_columns(nest) and ix.exact_quotient(nest.span, kernel.rows)
+        if nest.folded
+        and not _folds_columns(nest)
+        and ix.exact_quotient(nest.tiled_extent, kernel.rows)
     }
     walks = []
     for nest in kernel.nests:
@@ -103,7 +105,7 @@ def _tile_rows(kernel: Kernel, rows: int, elements: int) -> int:
     widest = max(ix.hint(ix.product(nest.extents)) // rows for nest in kernel.nests)
     wanted = [elements // _power_of_two(widest), 1]
     for nest in filter(_folds_columns, kernel.nests):
-        wanted.append(_power_of_two(GPU.lanes * rows / max(ix.hint(nest.span), 1)))
+        wanted.append(_power_of_two(GPU.lanes * rows / max(ix.hint(nest.tiled_extent), 1)))
     return min(max(wanted), _power_of_two(rows)) if isinstance(kernel.rows, int) else max(wanted)
 
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from torchweft.core.devices import uses_triton
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Index
-from torchweft.ir.loops import Buffer, Kernel, Program
+from torchweft.ir.loops import Kernel, Program
 from torchweft.runtime.launch import TileFunction
-from torchweft.schedule.costs import GPU
 from torchweft.targets.cuda.blocks import Layout, lay_out
 from torchweft.targets.cuda.kernels import write_body
+from torchweft.targets.cuda.machine import GPU
 
 _HEADER = """\
 import triton

@@ -11,10 +11,11 @@ from functools import partial
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
-from torchweft.ir.loops import Buffer, Fold, Kernel, Running, Scatter, Store, identity
-from torchweft.schedule.costs import GPU
+from torchweft.ir.loops import Fold, Kernel, Running, Scatter, Store, identity
 from torchweft.targets.cuda.blocks import Layout, Walk
+from torchweft.targets.cuda.machine import GPU
 from torchweft.targets.cuda.values import TYPES, ValueWriter, literal, operation
 
 _BARRIER = "tl.debug_barrier()"

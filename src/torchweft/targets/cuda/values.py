@@ -11,9 +11,9 @@ from typing import Any
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Axis, Index, Size
-from torchweft.ir.loops import Buffer
 from torchweft.targets.signature import Arguments, split_offset
 
 TYPES = {

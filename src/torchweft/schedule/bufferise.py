@@ -9,51 +9,38 @@ from typing import Any
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import stages
-from torchweft.ir.digits import digits_of
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Load
 from torchweft.ir.index import Axis, Index, Shape, Size
-from torchweft.ir.loops import (
-    PANEL,
-    Attention,
-    Blocking,
-    Buffer,
-    Extern,
-    Fold,
-    Matmul,
-    Nest,
-    Pack,
-    Program,
-    Running,
-    Scatter,
-    Store,
-    View,
-)
-from torchweft.ir.simplify import tidied
-from torchweft.ir.stages import Origin, Pipeline, Stage
+from torchweft.ir.loops import Extern, Fold, Nest, Program, Running, Scatter, Store, View
+from torchweft.ir.machine import Machine, Machines
+from torchweft.ir.microkernels import PANEL, Attention, Blocking, Matmul, Pack
+from torchweft.ir.mixed_radix import mixed_radix_digits
+from torchweft.ir.simplify import simplified
+from torchweft.ir.stages import Origin, Stage, TensorProgram
 from torchweft.schedule import loop_order
 from torchweft.schedule.blocking import choose_blocking
-from torchweft.schedule.costs import Machine
 from torchweft.schedule.demand import demands, should_inline
 from torchweft.schedule.loop_order import Role
 
 
-def realise(pipeline: Pipeline, machine: Machine) -> Program:
-    realiser = _Realiser(pipeline, machine)
-    inputs = tuple(map(realiser.given, pipeline.inputs))
-    for step in pipeline.steps:
-        realiser.add(step)
-    outputs = tuple(realiser.views[output] for output in pipeline.outputs)
-    steps = (*realiser.steps, *realiser.last_steps)
-    probes = partial(_probes, pipeline, realiser.views)
-    return Program(inputs, steps, outputs, pipeline.saved, machine.threads, probes)
+def bufferise(program: TensorProgram, machines: Machines) -> Program:
+    bufferiser = _Bufferiser(program, machines)
+    inputs = tuple(map(bufferiser.given, program.inputs))
+    for step in program.steps:
+        bufferiser.add(step)
+    outputs = tuple(bufferiser.views[output] for output in program.outputs)
+    steps = (*bufferiser.steps, *bufferiser.last_steps)
+    probes = partial(_probes, program, bufferiser.views)
+    return Program(inputs, steps, outputs, program.saved, probes)
 
 
-def _probes(pipeline: Pipeline, views: dict[Stage, View]) -> dict[Any, View]:
+def _probes(program: TensorProgram, views: dict[Stage, View]) -> dict[Any, View]:
     found = {}
-    for node, value in pipeline.values.items():
+    for node, value in program.values.items():
         read = value.at(*ix.axes(value.shape))
-        if isinstance(read, ex.Read) and read.stage in views:
+        if isinstance(read, stages.Read) and read.stage in views:
             place = views[read.stage].at(*read.indices)
             if layout := _strides_of(place, value.shape, range(len(value.shape))):
                 found[node] = View(place.buffer, value.shape, *layout)
@@ -79,20 +66,23 @@ def _has_digits(load: Expr, extents: Shape, positions: tuple[int, ...]) -> bool:
         return False
     offset = load.indices[0]
     is_plain = not any(isinstance(atom, ix.Masked | ex.Indirect) for atom in ix.atoms(offset))
-    return is_plain and all(digits_of(offset, Axis(n, extents[n])) for n in positions)
+    return is_plain and all(mixed_radix_digits(offset, Axis(n, extents[n])) for n in positions)
 
 
-class _Realiser:
-    def __init__(self, pipeline: Pipeline, machine: Machine) -> None:
+class _Bufferiser:
+    _machine: Machine
+    """That of the stage at hand."""
+
+    def __init__(self, program: TensorProgram, machines: Machines) -> None:
         self.steps: list[Nest | Extern] = []
         self.last_steps: list[Nest | Extern] = []
         self.views: dict[Stage, View] = {}
-        self._host = self._machine = machine
-        self._demands = demands(pipeline)
+        self._machines = machines
+        self._demands = demands(program)
         self._inlined: dict[Stage, Expr] = {}
         self._packed: dict[tuple[Any, ...], Buffer] = {}
 
-    def given(self, stage: stages.Given) -> View:
+    def given(self, stage: stages.InMemory) -> View:
         size = ix.span(stage.shape, stage.strides)
         buffer = Buffer(stage.name, stage.dtype or DType.U8, size, device=stage.device)
         self.views[stage] = View(buffer, stage.shape, stage.strides)
@@ -103,21 +93,21 @@ class _Realiser:
             operands = tuple(self.views[operand] for operand in step.operands)
             self.steps.append(Extern(step, operands, tuple(map(self.given, step.results))))
         elif step in self._demands:
-            self._machine = self._host.on(step.device)
+            self._machine = self._machines(step.device)
             getattr(self, f"_{type(step).__name__.lower()}")(step)
 
     def _resolved(self, expr: Expr) -> Any:
         return ex.Rewriter(rule=self._resolve_read)(expr)
 
     def _resolve_read(self, expr: Expr) -> Expr:
-        if not isinstance(expr, ex.Read):
-            return tidied(expr)
+        if not isinstance(expr, stages.Read):
+            return simplified(expr)
         if expr.stage in self.views:
             return self.views[expr.stage].at(*expr.indices)
         body = self._inlined[expr.stage]
         if expr.indices == ix.axes(expr.stage.shape):
             return body
-        return ex.Rewriter(dict(enumerate(expr.indices)), tidied)(body)
+        return ex.Rewriter(dict(enumerate(expr.indices)), simplified)(body)
 
     def _allocate(self, stage: Stage, like: Expr | None, strides: Shape | None = None) -> View:
         """Unless a reader wants another layout, the stage follows the data that it is made from."""
@@ -153,7 +143,7 @@ class _Realiser:
         else:
             self.steps += self._fill(stage.origin, self._allocate(stage, body), body)
 
-    def _pinned(self, stage: stages.Pinned) -> None:
+    def _materialised(self, stage: stages.Materialised) -> None:
         body = self._resolved(stage.body)
         found = stage.may_alias and _strides_of(body, stage.shape, range(len(stage.shape)))
         if found and stage.strides is not None and body.buffer.host_source is None:
@@ -177,7 +167,7 @@ class _Realiser:
         target = self._allocate(stage, body).at(*ix.axes(stage.shape))
         store = Fold(target, body, stage.op, self._resolved(stage.finish))
         nest = self._folding(stage.origin, extents, range(len(stage.shape), len(extents)), store)
-        if nest.sweep and nest.sweep[0] >= len(nest.extents) - nest.folded:
+        if nest.tiled_loops and nest.tiled_loops[0] >= len(nest.extents) - nest.folded:
             is_long_sum = stage.op == "add" and body.dtype is DType.F32
             self._add_split(nest, DType.F64 if is_long_sum else body.dtype)
         else:
@@ -284,7 +274,7 @@ class _Realiser:
                 origins=(stage.origin,),
                 extents=stage.shape,
                 stores=stores,
-                sweep=(0, 1) if "grad_k" in stage.results else (0, 1, 2),
+                tiled_loops=(0, 1) if "grad_k" in stage.results else (0, 1, 2),
                 vector=5,
                 settings=stage.settings,
                 roles=(*stage.results, *stage.operands),
@@ -306,7 +296,7 @@ class _Realiser:
                     origins=(origin,),
                     extents=(panels, PANEL, depth),
                     stores=(Store(target, ex.Rewriter(moved)(right)),),
-                    sweep=(0,),
+                    tiled_loops=(0,),
                     vector=1,
                     columns=columns,
                 )
@@ -329,7 +319,7 @@ class _Realiser:
             origins=(stage.origin,),
             extents=extents,
             stores=(Fold(view.at(*ix.axes(stage.shape)), left * right, "add", result),),
-            sweep=(3,) if blocking is Blocking.DEPTH else (0, 1),
+            tiled_loops=(3,) if blocking is Blocking.DEPTH else (0, 1),
             vector=2,
             folded=1,
             blocking=blocking,

@@ -16,7 +16,7 @@ class Digit(NamedTuple):
     stride: Size
 
 
-def digits_of(offset: Index, axis: Axis) -> list[Digit] | None:
+def mixed_radix_digits(offset: Index, axis: Axis) -> list[Digit] | None:
     """The fastest first. None if `offset` depends on the axis in any other way."""
     quotients = {
         atom.extent: atom

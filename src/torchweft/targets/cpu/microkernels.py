@@ -1,18 +1,43 @@
-"""Matrix products and attention, as calls to the block routines of `gemm.c` and `attention.c`."""
+"""The CPU's microkernels: calls to the routines of `gemm.c` and `attention.c`, and their costs."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
-from torchweft.ir.digits import Digit, digits_of
+from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Axis, Index
-from torchweft.ir.loops import PANEL, Attention, Blocking, Matmul, Nest, Pack
+from torchweft.ir.loops import Nest
+from torchweft.ir.machine import Machine, TileLimits
+from torchweft.ir.microkernels import PANEL, Attention, Blocking, Matmul, Pack
+from torchweft.ir.mixed_radix import Digit, mixed_radix_digits
 from torchweft.ir.stages import ATTENTION_AXES
 from torchweft.runtime.plan import NestFunction
 from torchweft.targets.cpu.signature import Signature, block
 from torchweft.targets.cpu.values import ValueWriter
+
+_GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
+# A multiple of the rows of every register tile in `gemm.c`.
+_PRODUCT_ROWS = 24
+_CYCLES_PER_MULTIPLY_ADD = 0.6
+
+
+@dataclass(frozen=True)
+class Routine:
+    """How a CPU runs one kind of microkernel. Each function takes a nest of that kind."""
+
+    write: Callable[[Any], NestFunction]
+    units: Callable[[Any], list[str]]
+    """The translation units that define what it calls."""
+    cycles_per_vector: Callable[[Any], float]
+    """For one vector's worth of steps."""
+    tile_limits: Callable[[Any, Machine], TileLimits] = lambda nest, machine: TileLimits()
+    workspace_l2s: int = 0
+    """What its header asks of each thread, as a multiple of the L2 cache."""
 
 
 def _stride(nest: Nest, place: ex.Load, position: int) -> Index:
@@ -20,7 +45,7 @@ def _stride(nest: Nest, place: ex.Load, position: int) -> Index:
 
 
 def _digits(nest: Nest, place: ex.Load, position: int) -> list[Digit]:
-    digits = digits_of(place.indices[0], Axis(position, nest.extents[position]))
+    digits = mixed_radix_digits(place.indices[0], Axis(position, nest.extents[position]))
     assert digits, "a product cannot walk its left operand"
     return digits
 
@@ -140,3 +165,43 @@ def write_attention(nest: Attention) -> NestFunction:
     ]
     loop = f"for (i64 head = tile->begin * ({per_row}); head < tile->end * ({per_row}); head++)"
     return signature.function(block(loop, body))
+
+
+def _gemm_units(nest: Nest) -> list[str]:
+    return [_GEMM_UNITS[nest.stores[0].target.dtype]]
+
+
+def _matmul_limits(nest: Matmul, machine: Machine) -> TileLimits:
+    return TileLimits(
+        least_rows=(4 if nest.blocking is Blocking.DEPTH else 2) * _PRODUCT_ROWS,
+        row_multiple=_PRODUCT_ROWS,
+        cache_bytes=machine.l2_bytes // 4,
+        most_rows=11 * _PRODUCT_ROWS,
+        most_columns=6 * PANEL,
+        column_multiple=PANEL,
+    )
+
+
+def _attention_cycles(nest: Attention) -> float:
+    """Its two depths and its statistics are not nested loops."""
+    return len(nest.stores) * _CYCLES_PER_MULTIPLY_ADD / ix.hint(ix.product(nest.extents[-2:]))
+
+
+ROUTINES: Mapping[type[Any], Routine] = MappingProxyType(
+    {
+        Matmul: Routine(
+            write=write_matmul,
+            units=_gemm_units,
+            cycles_per_vector=lambda nest: _CYCLES_PER_MULTIPLY_ADD,
+            tile_limits=_matmul_limits,
+            workspace_l2s=2,
+        ),
+        Pack: Routine(write=write_pack, units=_gemm_units, cycles_per_vector=lambda nest: 2),
+        Attention: Routine(
+            write=write_attention,
+            units=lambda nest: [*_gemm_units(nest), '#include "attention.c"'],
+            cycles_per_vector=_attention_cycles,
+            workspace_l2s=3,
+        ),
+    }
+)

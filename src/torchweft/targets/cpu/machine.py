@@ -1,0 +1,76 @@
+"""What a CPU can do, and what that costs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from torchweft.core.options import Options
+from torchweft.ir.dtypes import DType
+from torchweft.ir.loops import Microkernel, Nest
+from torchweft.ir.machine import Machine, TileLimits, operations
+from torchweft.runtime.processor import Processor
+from torchweft.targets.cpu.microkernels import ROUTINES
+
+_FEWEST_SPLIT_ELEMENTS = 1 << 15
+_MATRIX_UNITS = {DType.BF16: "amx_bf16", DType.F16: "amx_fp16"}
+_FEWEST_FOR_MATRIX_UNITS = 1 << 22
+# A tile that cuts the vector loop holds whole vectors, at any width.
+_WIDEST_VECTOR = 16
+
+
+@dataclass(frozen=True)
+class Cpu(Machine):
+    uses_libraries: bool = True
+    """False for a program that must run without PyTorch."""
+
+    microkernels = tuple(ROUTINES)
+
+    launch_cycles = 6_000
+    cycles_per_byte = 0.12
+    small_cycles = 18_000
+    recompute_allowance = 4
+
+    @classmethod
+    def of(cls, processor: Processor, options: Options, uses_libraries: bool = True) -> Cpu:
+        """With as many threads as PyTorch has now."""
+        return cls(
+            threads=torch.get_num_threads(),
+            lanes=processor.vector_bits // 32,
+            l1_bytes=processor.l1_bytes,
+            l2_bytes=processor.l2_bytes,
+            saves_memory=options.memory_budget < 1,
+            uses_libraries=uses_libraries,
+        )
+
+    def leaves_product_to_library(self, dtype: DType, multiply_adds: int) -> bool:
+        """PyTorch's library multiplies 16-bit matrices on AMX, which vector code cannot rival."""
+        has_units = bool(torch.cpu.get_capabilities().get(_MATRIX_UNITS.get(dtype, "")))
+        return self.uses_libraries and has_units and multiply_adds >= _FEWEST_FOR_MATRIX_UNITS
+
+    def tile_limits(self, nest: Nest) -> TileLimits:
+        if isinstance(nest, Microkernel):
+            return ROUTINES[type(nest)].tile_limits(nest, self)
+        return TileLimits(row_multiple=_WIDEST_VECTOR if nest.tiled_loops == (nest.vector,) else 0)
+
+    def workspace_bytes(self, nest: Nest) -> int:
+        is_routine = isinstance(nest, Microkernel)
+        return ROUTINES[type(nest)].workspace_l2s * self.l2_bytes if is_routine else 0
+
+    def should_split(self, results: int, terms: int, rows_are_folded: bool) -> bool:
+        is_long = results * terms >= _FEWEST_SPLIT_ELEMENTS and terms >= 16 * self.threads
+        return is_long and (rows_are_folded or results < self.threads)
+
+    def is_worth_threads(self, cycles: float) -> bool:
+        return self.threads > 1 and cycles > 3 * self.launch_cycles
+
+    def cycles_per_step(self, nest: Nest) -> float:
+        if isinstance(nest, Microkernel):
+            return ROUTINES[type(nest)].cycles_per_vector(nest) / self.lanes
+        return (operations(nest.nodes) / 2 + len(nest.loads) + len(nest.stores)) / self.lanes
+
+    def elapsed(self, cycles: float, rows: int) -> float:
+        if rows < 2 or not self.is_worth_threads(cycles):
+            return cycles
+        return self.launch_cycles + cycles * -(-rows // self.threads) / rows
