@@ -20,6 +20,19 @@ def start(steps, **choices):
     return parser.parse_args()
 
 
+def trainer_settings(args, folder):
+    """Arguments for a Hugging Face trainer that runs on the CPU and saves nothing."""
+    return {
+        "output_dir": folder,
+        "max_steps": args.steps,
+        "seed": args.seed,
+        "logging_steps": 10,
+        "save_strategy": "no",
+        "report_to": "none",
+        "use_cpu": True,
+    }
+
+
 def finish(metric, score, period=1, **others):
     """`period` is the number of optimizer steps after which the loop's work repeats."""
     ends = [round(stamp - _stamps[0], 6) for stamp in _stamps]

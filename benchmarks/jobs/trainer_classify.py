@@ -35,16 +35,10 @@ with tempfile.TemporaryDirectory() as folder:
     trainer = Trainer(
         model=model,
         args=TrainingArguments(
-            output_dir=folder,
-            max_steps=args.steps,
             per_device_train_batch_size=16,
             learning_rate=1e-4,
             weight_decay=0.01,
-            logging_steps=10,
-            save_strategy="no",
-            report_to="none",
-            seed=args.seed,
-            use_cpu=True,
+            **harness.trainer_settings(args, folder),
         ),
         train_dataset=train,
         eval_dataset=test,

@@ -23,17 +23,11 @@ with tempfile.TemporaryDirectory() as folder:
     trainer = SFTTrainer(
         model=MODEL,
         args=SFTConfig(
-            output_dir=folder,
-            max_steps=args.steps,
             per_device_train_batch_size=2,
             learning_rate=5e-4,
             bf16=False,  # The default is for GPUs, and most CPUs only emulate it.
             model_init_kwargs={"dtype": "float32"},
-            logging_steps=10,
-            save_strategy="no",
-            report_to="none",
-            seed=args.seed,
-            use_cpu=True,
+            **harness.trainer_settings(args, folder),
         ),
         train_dataset=train,
         eval_dataset=test,
