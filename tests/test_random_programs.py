@@ -1,5 +1,6 @@
 """Random programs do the same compiled as in eager. `make fuzz` runs many more."""
 
+import faulthandler
 import sys
 from unittest import mock
 
@@ -40,6 +41,14 @@ def test_a_seed_names_one_program():
     assert draw_program(3) == draw_program(3) != draw_program(4)
 
 
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """The commands start no worker, and leave `faulthandler` to pytest."""
+    monkeypatch.setattr(command.Worker, "call", lambda _, function, *args: function(*args))
+    for name in ("enable", "dump_traceback_later", "cancel_dump_traceback_later"):
+        monkeypatch.setattr(faulthandler, name, mock.Mock())
+
+
 def crashing(graph, inputs):
     raise RuntimeError("a fault of the backend")
 
@@ -58,15 +67,13 @@ def doubling(graph, inputs):
     ids=["rejected", "crashing", "wrong"],
 )
 def test_the_command_fails_only_for_a_backend(
-    source, backend, status, last_line, monkeypatch, capsys
+    source, backend, status, last_line, in_this_process, monkeypatch, capsys
 ):
     monkeypatch.setattr(sys, "argv", ["programs", "--count=1"])
     arguments = command.parse_arguments()
     arguments.backend = backend
     monkeypatch.setattr(command, "parse_arguments", lambda: arguments)
     monkeypatch.setattr(command, "draw_program", lambda seed: source)
-    monkeypatch.setattr(command, "faulthandler", mock.Mock())  # pytest has its own use for it.
-    monkeypatch.setattr(command.Worker, "call", lambda _, function, *args: function(*args))
     assert command.main() == status
     assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)
 
@@ -165,12 +172,10 @@ def test_shrinking_keeps_only_what_the_failure_needs(example_step):
     ],
 )
 def test_the_command_for_steps_fails_unless_they_compile_and_agree(
-    outcome, status, last_line, monkeypatch, capsys
+    outcome, status, last_line, in_this_process, monkeypatch, capsys
 ):
     monkeypatch.setattr(sys, "argv", ["steps", "--count=2", "--first=5", "--workers=2"])
     monkeypatch.setattr(step_command, "draw_step", str)
     monkeypatch.setattr(step_command, "check_step", lambda source: outcome)
-    monkeypatch.setattr(step_command, "faulthandler", mock.Mock())
-    monkeypatch.setattr(command.Worker, "call", lambda _, function, *args: function(*args))
     assert step_command.main() == status
     assert capsys.readouterr().out.splitlines()[-1].startswith(last_line)

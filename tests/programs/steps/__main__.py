@@ -1,6 +1,5 @@
 """Run random training steps against eager. With tests/ on PYTHONPATH: python -m programs.steps"""
 
-import argparse
 import faulthandler
 import queue
 import sys
@@ -8,9 +7,8 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from pathlib import Path
 
-from programs.__main__ import PROGRAM_SECONDS, Worker
+from programs.command import CRASHED, Worker, new_parser, time_limit
 from programs.steps.compare import Verdict, check_step
 from programs.steps.generate import draw_step
 from programs.steps.observe import runs_in_eager
@@ -21,22 +19,20 @@ LEAST_COMPILED = 0.8
 
 
 def verdict_or_failure(source):
-    faulthandler.dump_traceback_later(PROGRAM_SECONDS, exit=True)
     try:
-        return check_step(source)
+        with time_limit():
+            return check_step(source)
     except AssertionError as error:
         return str(error)
     except Exception:
         return traceback.format_exc(limit=-6)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
 
 
 def outcome_of(worker, source):
     try:
         return worker.call(verdict_or_failure, source)
     except BrokenProcessPool:
-        return "the process crashed or hung; see its output above"
+        return CRASHED
 
 
 def run_seed(worker, seed, shrinks):
@@ -68,13 +64,9 @@ def run_seeds(seeds, worker_count, shrinks):
 
 
 def parse_arguments():
-    parser = argparse.ArgumentParser(prog="python -m programs.steps", description=__doc__)
-    parser.add_argument("--count", type=int, default=100, help="how many seeds to run")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser = new_parser("programs.steps", __doc__, "step")
     parser.add_argument("--workers", type=int, default=1, help="how many processes run them")
     parser.add_argument("--shrink", action="store_true", help="make failing steps smaller")
-    parser.add_argument("--file", type=Path, help="run this saved step, in this process")
-    parser.add_argument("--brief", action="store_true", help="do not print failing steps")
     return parser.parse_args()
 
 
