@@ -26,6 +26,10 @@ def spelled(q, k, v, bias=None, scale=0.3):
     return (scores if bias is None else scores + bias).softmax(-1) @ v
 
 
+def operators_of(report):
+    return {name for kernel in report.kernels for name in kernel.operators}
+
+
 def test_the_operator():
     mask = torch.rand(13, 19) > 0.5
     mask[4] = False
@@ -63,7 +67,7 @@ def test_spelled_out():
         (spelled, leaf(1, 3, 5, 7), leaf(1, 3, 9, 7), leaf(2, 3, 9, 4)),
         (lambda x: spelled(x, x, x), leaf(2, 7, 7)),
     ]
-    check(cases)
+    assert {"attention", "attention_backward"} <= operators_of(check(cases))
 
 
 def filled(q, k, v, mask, fill=-math.inf):
@@ -84,9 +88,7 @@ def test_a_mask_that_replaces_scores():
     check(cases)
     compiled = torchweft.compile(filled)
     assert torchweft.check(compiled, *cases[0][1:]).ok
-    operators = {
-        name for kernel in torchweft.explain(compiled).kernels for name in kernel.operators
-    }
+    operators = operators_of(torchweft.explain(compiled))
     assert {"attention", "attention_backward"} <= operators and "aten.bmm.default" not in operators
 
 

@@ -52,7 +52,9 @@ def test_convolutions_that_span_many_tiles(layout):
         return torch.randn(shape, dtype=torch.float64).to(memory_format=layout).requires_grad_()
 
     def twice(x, w):
-        return F.conv2d(F.conv2d(x, w, padding=1).tanh(), w, stride=2, padding=2, dilation=2)
+        return F.conv2d(
+            F.conv2d(x, w, padding=1).div(10).tanh(), w, stride=2, padding=2, dilation=2
+        )
 
     weight = partial(leaf, dtype=torch.float64)
     cases = [

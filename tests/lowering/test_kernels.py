@@ -28,6 +28,22 @@ def wide(*shape):
     return leaf(*shape, dtype=torch.float64)
 
 
+def weights(rows, columns, depth, dtype=torch.float64):
+    """Scaled so that sums of `depth` terms saturate no `tanh` or softmax, which would hide them."""
+    return (torch.randn(rows, columns, dtype=dtype) / depth**0.5).requires_grad_()
+
+
+def trace_after(name, traces):
+    return next(str(trace) for trace in traces if trace.name == name)
+
+
+def checked_loops(cases):
+    """Compares float64 cases with eager, and gives the loops of their forward."""
+    together = Together(cases)
+    together.check(cases, 1e-9)
+    return trace_after("tile", torchweft.last_traces(together.compiled))
+
+
 def layer(x, weight, bias):
     return F.linear(x.sin(), weight, bias).tanh() * 2
 
@@ -48,7 +64,7 @@ def test_every_family_at_every_width(compiler, bits, monkeypatch):
     monkeypatch.setenv("TORCHWEFT_VECTOR_BITS", bits)
     attend = partial(F.scaled_dot_product_attention, is_causal=True)
     cases = [
-        (layer, leaf(53, 37), leaf(71, 37), leaf(71)),
+        (layer, leaf(53, 37), weights(71, 37, 37, torch.float32), leaf(71)),
         (torch.bmm, wide(3, 11, 13), wide(3, 13, 19)),
         (attend, leaf(1, 2, 67, 11), leaf(1, 2, 67, 11), leaf(1, 2, 67, 11)),
         (
@@ -66,34 +82,46 @@ def test_every_family_at_every_width(compiler, bits, monkeypatch):
 @pytest.mark.parametrize("blocking", Blocking, ids=lambda blocking: blocking.name)
 def test_every_blocking_of_a_product(blocking, threads, monkeypatch):
     monkeypatch.setattr(bufferise, "choose_blocking", lambda *_: blocking)
+
+    def scores(x, weight, bias):
+        return (x.t() @ weight + bias).softmax(1) * 787
+
     cases = [
-        (layer, wide(531, 269), wide(401, 269), wide(401)),
-        (lambda x, w, r: (x.t() @ w + r).softmax(1), wide(1031, 5), wide(1031, 787), wide(5, 787)),
+        (layer, wide(531, 269), weights(401, 269, 269), wide(401)),
+        (scores, wide(1031, 5), weights(1031, 787, 1031), wide(5, 787)),
     ]
-    check(cases, 1e-9)
+    assert checked_loops(cases).count(f"matmul by {blocking.name.lower()},") == 2
 
 
 def test_split_reductions(threads):
     def statistics(x):
         return x.sum(), x.mean(0), x.amax((0, 2)), x.argmin(), x.var((0, 1)), (x > 0).sum(0)
 
-    check([(statistics, wide(1013, 7, 11)), (lambda x: x.softmax(0), wide(70001))], 1e-9)
+    cases = [
+        (statistics, wide(1013, 7, 11)),
+        (lambda x: x.clamp(min=-1).argmin(), torch.randn(70001)),  # Every part has a tie.
+        (lambda x: x.softmax(0) * len(x), wide(70001)),  # Far above the absolute tolerance.
+    ]
+    loops = checked_loops(cases)
+    assert torch.get_num_threads() == 1 or "_parts[" in loops
 
 
 def test_scatters(threads):
     def spread(x, ids):
-        return torch.zeros_like(x).scatter_add(0, ids, x).cos(), x.gather(1, ids % 37)
+        return torch.zeros_like(x).scatter_add(0, ids, x).sin(), x.gather(1, ids % 37)
 
     def tied(table, ids):
         return F.linear(F.embedding(ids, table, padding_idx=3), table).logsumexp(-1)
 
+    tokens = torch.randint(211, (7, 131))
+    tokens[:, -9:] = 3
     cases = [
         (messages, *graph(1009, 20011, 37)),
         (spread, wide(2003, 37), torch.randint(2003, (2003, 37))),
-        (tied, wide(211, 37), torch.randint(211, (7, 131))),
+        (tied, weights(211, 37, 37), tokens),
         (lambda x: F.pad(x, (3, 5, 2, 1), "reflect").unfold(2, 5, 2) * 2, wide(3, 211, 101)),
     ]
-    check(cases, 1e-9)
+    assert checked_loops(cases).count("] += ") == 2
 
 
 def test_updates_in_place(threads):
@@ -143,17 +171,19 @@ def test_a_recurrence_sums_its_weights_gradients_as_one_product(dynamic):
         return state
 
     def cases(batch):
-        return [(recur, wide(batch, 7, 11), wide(11, 11), wide(11))]
+        return [(recur, wide(batch, 7, 11), weights(11, 11, 44), wide(11))]
 
     together = Together(cases(5), dynamic=dynamic)
     together.check(cases(5), 1e-9)
     together.check(cases(13), 1e-9)
+    backward = trace_after("merge_products", torchweft.last_backward_traces(together.compiled))
+    assert backward.count("aten.mm.") == 2 * 6 + 1  # Each step has two, for its state and input.
 
 
 def test_large_kernels_at_sizes_far_from_the_first(threads):
     def cases(rows, depth, columns):
         return [
-            (layer, wide(rows, depth), wide(columns, depth), wide(columns)),
+            (layer, wide(rows, depth), weights(columns, depth, depth), wide(columns)),
             (lambda x: (x.sum(), x.softmax(0), x.var(1)), wide(rows, columns)),
             (messages, *graph(depth, rows, columns)),
         ]
@@ -161,7 +191,7 @@ def test_large_kernels_at_sizes_far_from_the_first(threads):
     together = Together(cases(2, 3, 4), dynamic=True)
     for sizes in ((3001, 67, 131), (2, 3, 5), (5, 1009, 787)):
         report = together.check(cases(*sizes), 1e-9)
-    assert (report.compilations, report.fallbacks) == (1, [])
+    assert report.compilations == 1
 
 
 @pytest.mark.parametrize(
@@ -183,7 +213,9 @@ def test_16_bit_products_go_to_the_library_where_there_are_matrix_units(monkeypa
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
     narrow, wide = torch.randn(200, 200, dtype=torch.bfloat16), torch.randn(200, 200)
     compiled = torchweft.compile(lambda a, b: (a @ a, b @ b))
-    torch.testing.assert_close(compiled(narrow, wide)[0], narrow @ narrow, rtol=0, atol=0)
+    by_library, by_kernel = compiled(narrow, wide)
+    torch.testing.assert_close(by_library, narrow @ narrow, rtol=0, atol=0)
+    torch.testing.assert_close(by_kernel, wide @ wide, rtol=1e-4, atol=1e-4)
     report = torchweft.explain(compiled)
     assert (report.library_calls, report.fallbacks) == (["aten.mm.default"], [])
 

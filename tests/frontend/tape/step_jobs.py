@@ -54,5 +54,7 @@ def like_eager(step=plain_step, story=Job.train, *, most=1, options=None, close=
     assert_same((story(compiled), compiled.state()), expected, **(close or {}))
     report = weft.explain(compiled.run)
     assert 1 <= report.compilations <= most, report.causes
-    assert not [name for name in report.fallbacks if "whole step" in name]
+    assert report.kernels
+    assert not [entry for entry in report.fallbacks if "the whole program" in entry]
+    assert not [cut for cut in report.cuts if "a path runs in PyTorch" in cut]
     return report

@@ -167,7 +167,7 @@ def test_every_kind_of_index_works_in_64_bits(launches, monkeypatch):
 
     monkeypatch.setattr(launch, "_NARROW_LIMIT", 0)
     like_eager(fn, torch.randn(6, 7), torch.tensor([5, -1, 0]), dynamic=True)
-    assert all(arguments[-1] for arguments in launches)
+    assert {arguments[-1] for arguments in launches} == {True}
 
 
 def test_one_launch_updates_many_tensors(launches):
