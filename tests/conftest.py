@@ -5,6 +5,7 @@ import pytest
 import torch
 from idle_work import skip_idle_work
 
+os.environ.setdefault("TORCHWEFT_VERIFY", "1")
 if not torch.cuda.is_available():  # Triton reads this once, when Dynamo imports it.
     os.environ["TRITON_INTERPRET"] = "1"
 

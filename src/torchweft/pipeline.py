@@ -72,6 +72,7 @@ def compile_graph(
     stages = lower(graph, sizes, handover.saved, handover.strides, machines)
     record.trace("lower", partial(show_tensor_program, stages))
     verify_tensor_program(stages)
+    sizes.guard(stages.conditions)
 
     program = bufferise(stages, machines)
     record.trace("bufferise", partial(show_program, program))

@@ -4,8 +4,11 @@ import argparse
 import contextlib
 import faulthandler
 import multiprocessing
+import os
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
+
+os.environ.setdefault("TORCHWEFT_VERIFY", "1")
 
 CRASHED = "the process crashed or hung; see its output above"
 _PROGRAM_SECONDS = 300

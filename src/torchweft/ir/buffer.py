@@ -19,6 +19,8 @@ class Buffer:
     is_partial: bool = False
     """Whether each task of the kernel that writes it has an equal slice of its own."""
     device: str = "cpu"
+    has_overlapping_layout: bool = False
+    """Whether it holds a view whose elements share places, so that tiles may repeat a store."""
 
     @property
     def bytes(self) -> Size:

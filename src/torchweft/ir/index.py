@@ -47,6 +47,8 @@ class Symbol(Atom):
     least: int | None = field(compare=False)
     hint: int = field(compare=False)
     source: Any = field(compare=False)
+    depends_on_data: bool = field(default=False, compare=False)
+    """If so, its `hint` is only a guess."""
 
     @property
     def bounds(self) -> tuple[Size, Size]:
@@ -410,6 +412,16 @@ def unmasked(index: Index) -> Index:
 def span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
     """How many elements lie from a strided tensor's first to its last."""
     return 0 if 0 in shape else 1 + total((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def may_overlap(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """False only if, in the example call, each element of a strided tensor has its own place."""
+    reach = 0
+    for stride, size in sorted(zip(map(abs, map(hint, strides)), map(hint, shape), strict=True)):
+        if size > 1 and stride <= reach:
+            return True
+        reach += stride * max(size - 1, 0)
+    return False
 
 
 def flat_offset(coordinates: Sequence[Index], strides: Sequence[Size]) -> Index:

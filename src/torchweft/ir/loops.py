@@ -53,6 +53,8 @@ class Scatter(Store):
     """Puts `value` at `target`, or adds it. Steps may meet at one place, so their order counts."""
 
     accumulates: bool
+    is_atomic: bool = False
+    """If set, steps of different tiles may meet too, in any order."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +111,11 @@ class Nest:
         return 0
 
     @property
+    def masks(self) -> tuple[ix.Masked, ...]:
+        """It skips the steps where one of these is out of its range."""
+        return ()
+
+    @property
     def tiled_columns(self) -> Size | None:
         """The extent of its vector loop, where tiles must cut that as well."""
         return None
@@ -141,7 +148,7 @@ class Nest:
         """Whether its steps are independent, and each stores to a place of its own."""
         return not self.folded and all(type(store) is Store for store in self.stores)
 
-    @property
+    @cached_property
     def can_fault(self) -> bool:
         return any(map(can_fault, [*self.nodes, *(store.target for store in self.stores)]))
 
@@ -152,7 +159,15 @@ class Nest:
             self.owner[1] if self.owner else ix.product(self.extents[n] for n in self.tiled_loops)
         )
 
-    @property
+    @cached_property
+    def read(self) -> set[Buffer]:
+        return {place.buffer for place in self.loads}
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {store.target.buffer for store in self.stores}
+
+    @cached_property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(at.buffer for at, _ in self.accesses()))
 
@@ -195,14 +210,22 @@ class Kernel:
         return self.nests[0].device
 
     @property
+    def can_fault(self) -> bool:
+        return any(nest.can_fault for nest in self.nests)
+
+    @cached_property
+    def read(self) -> set[Buffer]:
+        return {buffer for nest in self.nests for buffer in nest.read}
+
+    @cached_property
     def written(self) -> set[Buffer]:
-        return {store.target.buffer for nest in self.nests for store in nest.stores}
+        return {buffer for nest in self.nests for buffer in nest.written}
 
     @property
     def origins(self) -> list[Origin]:
         return list(dict.fromkeys(origin for nest in self.nests for origin in nest.origins))
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(buffer for nest in self.nests for buffer in nest.buffers))
 
@@ -216,8 +239,23 @@ class Extern:
     results: tuple[View, ...]
 
     @property
+    def can_fault(self) -> bool:
+        return not self.call.transfer
+
+    @property
+    def read(self) -> set[Buffer]:
+        return {view.buffer for view in self.operands}
+
+    @property
+    def written(self) -> set[Buffer]:
+        return {view.buffer for view in self.results}
+
+    @property
     def buffers(self) -> list[Buffer]:
         return [view.buffer for view in self.operands + self.results]
+
+
+Step = Nest | Kernel | Extern
 
 
 @dataclass(frozen=True, eq=False)

@@ -59,6 +59,11 @@ class Pack(Microkernel):
 
     only_packs = True
 
+    @property
+    def masks(self) -> tuple[ix.Masked, ...]:
+        panel, column, _ = ix.axes(self.extents)
+        return (ix.Masked(panel * PANEL + column, self.columns),)
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Attention(Microkernel):

@@ -92,7 +92,7 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
                 result += f", then [{at}] {sign}= {body(write.value)} for {_loops(write.extents)}"
         case stages.Attend():
             operands = _listed(f"{role}={body(value)}" for role, value in stage.operands.items())
-            results = _listed(_declared(given) for given, _ in stage.results.values())
+            results = _listed(_declared(result) for result, _ in stage.results.values())
             result = f"attend({operands}) into {results}"
         case stages.HostScalar():
             result = f"host({stage.source})"

@@ -233,3 +233,5 @@ class TensorProgram:
     saved: int
     values: Mapping[Any, Any] = field(default_factory=dict)
     """For nodes of the ATen graph: a `shape`, and `at`, which gives the element at coordinates."""
+    conditions: tuple[Any, ...] = ()
+    """On sizes. It serves only calls in which each comes out as it did in the example."""

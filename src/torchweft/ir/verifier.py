@@ -1,8 +1,13 @@
-"""What is legal in a program and in a program. A violation is Weft's fault, never the user's."""
+"""What is legal in a tensor program and in a loop program. A violation is a fault in Weft.
+
+The proofs about memory cost too much for every compilation, so TORCHWEFT_VERIFY=1 asks for them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -10,6 +15,7 @@ from torchweft.ir import loops, stages
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Shape
+from torchweft.ir.memory_safety import Access, are_tiles_disjoint, is_in_bounds
 
 
 class IllegalProgram(AssertionError):
@@ -60,7 +66,7 @@ def _verify_axes(indices: Iterable[ix.Index], extents: Shape, where: stages.Orig
 
 def _verify_nest(nest: loops.Nest, written: set[Buffer]) -> None:
     where = nest.origins[0]
-    for expr in ex.walk(*nest.exprs):
+    for expr in nest.nodes:
         _require(not isinstance(expr, stages.Read), where, "a stage is still read")
         _verify_axes(expr.indices, nest.extents, where)
         if isinstance(expr, ex.Load):
@@ -83,3 +89,33 @@ def verify_program(program: loops.Program) -> None:
         for nest in step.nests:
             _verify_nest(nest, written)
         written.difference_update(step.scratch)
+    if os.environ.get("TORCHWEFT_VERIFY") == "1":
+        for kernel in (step for step in program.steps if isinstance(step, loops.Kernel)):
+            for holds, nest, problem in memory_claims(kernel):
+                _require(holds is not False, nest.origins[0], problem)
+
+
+def memory_claims(kernel: loops.Kernel) -> Iterator[tuple[bool | None, loops.Nest, str]]:
+    """Whether each claim holds (None if undecided), its nest, and the fault if it does not."""
+    accesses: dict[Buffer, list[Access]] = defaultdict(list)
+    for nest in kernel.nests:
+        if nest.tiled_extent != kernel.rows:
+            rows, steps = ix.hint(kernel.rows), ix.hint(nest.tiled_extent)
+            yield steps % rows == 0 if rows else steps == 0, nest, "a tile has part of a step"
+        for place, writes in nest.accesses():
+            # Such scratch is a thread's own, and its columns count from the start of the tile.
+            if kernel.columns is not None and place.buffer in kernel.scratch:
+                continue
+            yield is_in_bounds(nest, place), nest, f"{place.buffer.name} is used out of bounds"
+            if place.buffer in kernel.written:
+                accesses[place.buffer].append((nest, place, writes))
+    for buffer, uses in accesses.items():
+        nest, problem = uses[-1][0], f"tiles meet in {buffer.name}"
+        if buffer.is_partial:  # Each task writes a slice of its own, which the next kernel reads.
+            yield buffer not in kernel.read, nest, problem
+        elif len(uses) > 1 or not (buffer.has_overlapping_layout or _is_atomic(nest)):
+            yield are_tiles_disjoint(kernel, uses), nest, problem
+
+
+def _is_atomic(nest: loops.Nest) -> bool:
+    return all(isinstance(store, loops.Scatter) and store.is_atomic for store in nest.stores)

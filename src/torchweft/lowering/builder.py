@@ -91,6 +91,7 @@ class Builder:
     def __init__(self, sizes: Sizes, machines: Machines) -> None:
         self.sizes, self.machines = sizes, machines
         self.steps: list[stages.Stage | stages.Call] = []
+        self.conditions: list[sympy.Basic] = []
         self._numbers = itertools.count()
         self._host_scalars: dict[Any, stages.Stage] = {}
 
@@ -104,6 +105,14 @@ class Builder:
 
     def name(self) -> str:
         return f"t{next(self._numbers)}"
+
+    def is_at_most(self, size: Size, limit: Size) -> bool:
+        """Where the answer depends on the call, the program holds only for calls like this one."""
+        room = limit - size
+        if isinstance(room, int) or ix.is_nonnegative(room):
+            return ix.is_nonnegative(room)
+        self.conditions.append(sympy.Ge(source(room), 0))
+        return self.sizes.holds(self.conditions[-1])
 
     def add(self, kind: type[S], shape: Sequence[Size], dtype: DType, *args: Any, **more: Any) -> S:
         more.setdefault("device", self.device)

@@ -1,4 +1,7 @@
-"""From an ATen graph to a tensor program. A node with no rule becomes a call to PyTorch."""
+"""From an ATen graph to a tensor program. A node with no rule becomes a call to PyTorch.
+
+Lowering changes nothing that it is given: what it assumes about sizes is part of its result.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +54,8 @@ def lower(
     outputs = tuple(
         lowering.materialised(node, keeps_strides=n < returned) for n, node in enumerate(results)
     )
-    return TensorProgram(inputs, tuple(lowering.builder.steps), outputs, saved, lowering.values())
+    steps, conditions = tuple(lowering.builder.steps), tuple(lowering.builder.conditions)
+    return TensorProgram(inputs, steps, outputs, saved, lowering.values(), conditions)
 
 
 def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -98,9 +102,9 @@ class _Lowering:
 
     def placeholder(self, node: Node, strides: Shape | None) -> InMemory:
         self._enter(node)
-        given = self._given(node.meta["type"], node.name, strides)
-        self._lowered[node] = self._readable(given)
-        return given
+        stage = self._in_memory(node.meta["type"], node.name, strides)
+        self._lowered[node] = self._readable(stage)
+        return stage
 
     def node(self, node: Node) -> None:
         self._enter(node)
@@ -130,8 +134,8 @@ class _Lowering:
         if isinstance(value, InMemory):
             return value
         strides = b.sizes.shape(node.meta["type"].strides)
-        is_given = isinstance(value.stage, InMemory) and value.stage.strides == strides
-        if is_given and "into" not in fields:
+        is_in_place = isinstance(value.stage, InMemory) and value.stage.strides == strides
+        if is_in_place and "into" not in fields:
             return value.stage
         self._enter(node)
         body = value.at(*ix.axes(value.shape))
@@ -144,7 +148,7 @@ class _Lowering:
             aten_graph.operator_name(node), node.meta.get("line", "?"), node
         )
 
-    def _given(self, kind: Any, name: str, strides: Shape | None = None) -> InMemory:
+    def _in_memory(self, kind: Any, name: str, strides: Shape | None = None) -> InMemory:
         b = self.builder
         if not isinstance(kind, TensorType):
             return InMemory(name, b.origin, (), None, ())
@@ -152,8 +156,8 @@ class _Lowering:
         shape, device = b.sizes.shape(kind.shape), str(kind.device)
         return InMemory(name, b.origin, shape, element_type(kind), layout, device=device)
 
-    def _readable(self, given: InMemory) -> InMemory | Value:
-        return given if given.dtype is None else Value.of(given)
+    def _readable(self, stage: InMemory) -> InMemory | Value:
+        return stage if stage.dtype is None else Value.of(stage)
 
     def _expected(self, kind: TensorType) -> Expected:
         dtype, sizes = element_type(kind), self.builder.sizes
@@ -206,8 +210,10 @@ class _Lowering:
         may_alias = is_aten and not aten_graph.is_view(node)
         operands = tuple(self.materialised(x, may_alias=may_alias) for x in invoker.operands)
         self._enter(node)
-        givens = tree_map_only(TensorType, lambda k: self._given(k, b.name()), node.meta["type"])
-        leaves, structure = tree_flatten(givens)
+        results = tree_map_only(
+            TensorType, lambda k: self._in_memory(k, b.name()), node.meta["type"]
+        )
+        leaves, structure = tree_flatten(results)
         first = int(node.target is aten_graph.ordered)  # Its token comes before its results.
         for n, leaf in enumerate(leaves):
             if n - first in invoker.workspaces and isinstance(leaf, InMemory):

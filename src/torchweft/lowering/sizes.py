@@ -54,7 +54,8 @@ class Sizes:
         if number.is_Pow and number.exp.is_Integer and number.exp > 0:
             return ix.product([self.size(number.base)] * int(number.exp))
         name = str(number) if number.is_Symbol else f"[{number}]"
-        return ix.Symbol(name, self._least(number), self.hint(number), number).index
+        least, hint = self._least(number), self.hint(number)
+        return ix.Symbol(name, least, hint, number, self._is_unbacked(number)).index
 
     def shape(self, numbers: Sequence[Any]) -> Shape:
         return tuple(map(self.size, numbers))
@@ -67,15 +68,21 @@ class Sizes:
         return int(number.xreplace(hints))
 
     def depends_on_data(self, size: Size) -> bool:
-        symbols = getattr(source(size), "free_symbols", ())
+        return self._is_unbacked(source(size))
+
+    def _is_unbacked(self, number: Any) -> bool:
+        symbols = getattr(number, "free_symbols", ())
         return any(symbol not in self._env.backed_var_to_val for symbol in symbols)
 
-    def guard_at_most(self, size: Size, limit: Size) -> bool:
-        """Whether `size <= limit`. A call that would answer otherwise is compiled anew."""
-        room = limit - size
-        if isinstance(room, int) or ix.is_nonnegative(room):
-            return ix.is_nonnegative(room)
-        return bool(self._env.evaluate_expr(sympy.Ge(source(room), 0), fallback_value=False))
+    def holds(self, condition: Any) -> bool:
+        """Whether it is true in the example call. False where that depends on data."""
+        with self._env.suppress_guards():
+            return bool(self._env.evaluate_expr(condition, fallback_value=False))
+
+    def guard(self, conditions: Iterable[Any]) -> None:
+        """A call for which one of them comes out otherwise is compiled anew."""
+        for condition in conditions:
+            self._env.evaluate_expr(condition, fallback_value=False)
 
     def at_least_zero(self, size: Size) -> Size:
         if isinstance(size, int):

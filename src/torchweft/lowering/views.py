@@ -107,7 +107,7 @@ def _register_view(view: Rule, op: Any, scatter: Any, backward: Any) -> None:
         require(_fills_view(b, op, base, value, *args))
         places = view(b, value.shape, Value(base.shape, base.dtype, lambda *at: at), *args)
         ends = zip(places.at(*(n - 1 for n in value.shape)), base.shape, strict=True)
-        require(all(b.sizes.guard_at_most(last + 1, extent) for last, extent in ends))
+        require(all(b.is_at_most(last + 1, extent) for last, extent in ends))
         return _scatter(b, view, base, value, *args, adds=False)
 
     RULES(op)(lambda b, *args: view(b, b.out.shape, *args))
@@ -255,7 +255,7 @@ def _strided(b: Builder, shape: Shape, base: Value, strides: Any, offset: Any) -
         raise Declined
     memory = base.permute(order).reshape([base.count])
     steps, start = b.sizes.shape(strides), b.sizes.size(offset)
-    require(b.sizes.guard_at_most(start + ix.span(shape, steps), base.count))
+    require(b.is_at_most(start + ix.span(shape, steps), base.count))
     return memory.view(shape, lambda *at: [start + ix.flat_offset(at, steps)])
 
 

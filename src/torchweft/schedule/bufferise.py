@@ -27,7 +27,7 @@ from torchweft.schedule.loop_order import Role
 
 def bufferise(program: TensorProgram, machines: Machines) -> Program:
     bufferiser = _Bufferiser(program, machines)
-    inputs = tuple(map(bufferiser.given, program.inputs))
+    inputs = tuple(map(bufferiser.in_memory, program.inputs))
     for step in program.steps:
         bufferiser.add(step)
     outputs = tuple(bufferiser.views[output] for output in program.outputs)
@@ -55,13 +55,13 @@ def _strides_of(load: Expr, extents: Shape, positions: range | tuple[int, ...]) 
     strides = tuple(ix.coefficient(offset, Axis(n, extents[n])) for n in positions)
     rest = offset - ix.flat_offset([ix.axes(extents)[n] for n in positions], strides)
     for atom in ix.atoms(rest):
-        is_swept = isinstance(atom, Axis) and atom.position in positions
-        if is_swept or isinstance(atom, ix.Masked | ex.Indirect):
+        is_strided = isinstance(atom, Axis) and atom.position in positions
+        if is_strided or isinstance(atom, ix.Masked | ex.Indirect):
             return None
     return (strides, rest) if all(map(ix.is_size, strides)) else None
 
 
-def _has_digits(load: Expr, extents: Shape, positions: tuple[int, ...]) -> bool:
+def _is_mixed_radix(load: Expr, extents: Shape, positions: tuple[int, ...]) -> bool:
     if not isinstance(load, Load):
         return False
     offset = load.indices[0]
@@ -82,7 +82,7 @@ class _Bufferiser:
         self._inlined: dict[Stage, Expr] = {}
         self._packed: dict[tuple[Any, ...], Buffer] = {}
 
-    def given(self, stage: stages.InMemory) -> View:
+    def in_memory(self, stage: stages.InMemory) -> View:
         size = ix.span(stage.shape, stage.strides)
         buffer = Buffer(stage.name, stage.dtype or DType.U8, size, device=stage.device)
         self.views[stage] = View(buffer, stage.shape, stage.strides)
@@ -91,7 +91,7 @@ class _Bufferiser:
     def add(self, step: Stage | stages.Call) -> None:
         if isinstance(step, stages.Call):
             operands = tuple(self.views[operand] for operand in step.operands)
-            self.steps.append(Extern(step, operands, tuple(map(self.given, step.results))))
+            self.steps.append(Extern(step, operands, tuple(map(self.in_memory, step.results))))
         elif step in self._demands:
             self._machine = self._machines(step.device)
             getattr(self, f"_{type(step).__name__.lower()}")(step)
@@ -112,12 +112,16 @@ class _Bufferiser:
     def _allocate(self, stage: Stage, like: Expr | None, strides: Shape | None = None) -> View:
         """Unless a reader wants another layout, the stage follows the data that it is made from."""
         assert stage.dtype is not None
+        overlaps = strides is not None and ix.may_overlap(stage.shape, strides)
         if strides is None:
             offset = 0 if like is None else loop_order.leading_offset(like)
             order = self._demands[stage].order
             order = order or loop_order.memory_order(offset, range(len(stage.shape)))
             strides = ix.dense_strides(stage.shape, order)
-        buffer = Buffer(stage.name, stage.dtype, ix.span(stage.shape, strides), device=stage.device)
+        size = ix.span(stage.shape, strides)
+        buffer = Buffer(
+            stage.name, stage.dtype, size, device=stage.device, has_overlapping_layout=overlaps
+        )
         self.views[stage] = View(buffer, stage.shape, strides)
         return self.views[stage]
 
@@ -267,7 +271,7 @@ class _Bufferiser:
         )
         value = ex.Apply(DType.F32, operands, (), "attend")
         stores = tuple(
-            Store(self.given(given).at(*at), value) for given, at in stage.results.values()
+            Store(self.in_memory(result).at(*at), value) for result, at in stage.results.values()
         )
         self.steps.append(
             Attention(
@@ -307,7 +311,7 @@ class _Bufferiser:
     def _contract(self, stage: stages.Contract) -> None:
         extents = (*stage.shape, stage.depth)
         left = self._resolved(stage.left)
-        if not _has_digits(left, extents, (1, 3)):
+        if not _is_mixed_radix(left, extents, (1, 3)):
             left = self._operand(stage.origin, extents, stage.left, (1, 3))
         right = self._operand(stage.origin, extents, stage.right, (3, 2))
         blocking = choose_blocking(extents, left, right, self._machine)

@@ -7,12 +7,12 @@ is updated where it lies.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import defaultdict
 from dataclasses import replace
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import Dependences
 from torchweft.ir.loops import Extern, Nest, Program, View
 
 
@@ -38,31 +38,23 @@ def _whole_copy(step: Nest | Extern) -> tuple[Buffer, Buffer] | None:
     target, value = step.stores[0].target, step.stores[0].value
     if not isinstance(value, ex.Load) or value.buffer.host_source is not None:
         return None
-    in_step = value.indices == target.indices == ix.axes(step.extents)
+    is_same_place = value.indices == target.indices == ix.axes(step.extents)
     is_whole = value.buffer.size == target.buffer.size == step.extents[0]
-    return (value.buffer, target.buffer) if in_step and is_whole else None
+    return (value.buffer, target.buffer) if is_same_place and is_whole else None
 
 
 class _Elider:
     def __init__(self, program: Program) -> None:
         self._steps = program.steps
         self._names: dict[Buffer, Buffer] = {}
-        self._reads: dict[Buffer, list[int]] = defaultdict(list)
-        self._writes: dict[Buffer, list[int]] = defaultdict(list)
+        dependences = Dependences(program.steps)
+        self._reads, self._writes = dependences.readers, dependences.writers
+        self._last_risk = max(dependences.faulting, default=-1)
+        calls = [step for step in program.steps if isinstance(step, Extern)]
         self._inputs = {view.buffer for view in program.inputs}
-        self._foreign = set(self._inputs)
-        self._handed_out = {view.buffer for view in program.outputs}
+        self._foreign = self._inputs.union(*(call.written for call in calls))
+        self._handed_out = {view.buffer for view in program.outputs}.union(*(c.read for c in calls))
         self._overwritten: set[Buffer] = set()
-        self._last_risk = -1
-        for at, step in enumerate(program.steps):
-            if isinstance(step, Extern):
-                self._foreign.update(view.buffer for view in step.results)
-                self._handed_out.update(view.buffer for view in step.operands)
-            else:
-                for place, is_write in step.accesses():
-                    (self._writes if is_write else self._reads)[place.buffer].append(at)
-            if not step.call.transfer if isinstance(step, Extern) else step.can_fault:
-                self._last_risk = at
 
     def _name(self, buffer: Buffer) -> Buffer:
         while buffer in self._names:

@@ -9,15 +9,14 @@ from dataclasses import replace
 from enum import IntEnum, auto
 
 from torchweft.ir.buffer import Buffer
-from torchweft.ir.loops import Extern, Nest, Program
+from torchweft.ir.dependences import Dependences
+from torchweft.ir.loops import Extern, Nest, Program, Scatter, Step
 from torchweft.ir.machine import Machine, Machines
 from torchweft.ir.stages import Transfer
 
-Step = Nest | Extern
-
 
 def assign_to_devices(program: Program, machines: Machines) -> Program:
-    devices = {buffer.device for step in program.steps for buffer in _written(step)}
+    devices = {buffer.device for step in program.steps for buffer in step.written}
     accelerators = {device for device in devices if machines(device).is_accelerator}
     if not accelerators and not any(map(_transfer, program.steps)):
         return program
@@ -30,11 +29,13 @@ def assign_to_devices(program: Program, machines: Machines) -> Program:
 
 
 def _fitted(nest: Nest, machine: Machine) -> Nest:
+    if machine.scatters_atomically and isinstance(scatter := nest.stores[0], Scatter):
+        nest = replace(nest, stores=(replace(scatter, is_atomic=True),), owner=None)
     if not machine.tiles_every_loop:
         return nest
     outer = len(nest.extents) - nest.folded
     tiled_loops = range(outer, len(nest.extents)) if nest.is_split else range(outer)
-    return replace(nest, tiled_loops=tuple(tiled_loops), owner=None)
+    return replace(nest, tiled_loops=tuple(tiled_loops))
 
 
 class _Urgency(IntEnum):
@@ -52,41 +53,27 @@ def _transfer(step: Step) -> Transfer | None:
     return step.call.transfer if isinstance(step, Extern) else None
 
 
-def _written(step: Step) -> list[Buffer]:
+def _device(step: Step) -> str | None:
     if isinstance(step, Extern):
-        return [view.buffer for view in step.results]
-    return [store.target.buffer for store in step.stores]
+        return next((view.buffer.device for view in step.results), None)
+    return step.device
 
 
 def _needs(steps: Sequence[Step], inputs: set[Buffer]) -> list[set[int]]:
     """For each step, the earlier ones that it must follow."""
-    writer: dict[Buffer, int] = {}
-    readers: dict[Buffer, list[int]] = defaultdict(list)
+    dependences, found = Dependences(steps, inputs), []
     # Calls stay in order, as they may have effects or reveal sizes. Nothing crosses a fallback.
-    since_fallback: list[int] = []
-    fallback: list[int] = []
-    last_call: list[int] = []
-    faulting: list[int] = []
-    found = []
+    fallback: int | None = None
+    last_call: int | None = None
     for at, step in enumerate(steps):
-        needs = {*fallback, *(writer[buffer] for buffer in step.buffers if buffer in writer)}
-        for buffer in _written(step):
-            needs.update(readers.pop(buffer, ()))
-            writer[buffer] = at
-            if buffer in inputs:  # A step that raises leaves its inputs as they were.
-                needs.update(faulting, last_call)
-        for buffer in step.buffers:
-            readers[buffer].append(at)
-        if isinstance(step, Nest):
-            faulting += [at] if step.can_fault else []
-        elif not step.call.is_library:
-            needs.update(since_fallback)
-            fallback, since_fallback, faulting = [at], [], []
-        elif not step.call.transfer:
-            needs.update(last_call)
-            last_call = [at]
-        since_fallback.append(at)
-        found.append(needs)
+        needs, barriers = dependences.predecessors(at), [fallback]
+        if isinstance(step, Extern) and not step.call.is_library:
+            needs.update(range(fallback or 0, at))
+            fallback = at
+        elif isinstance(step, Extern) and not step.call.transfer:
+            barriers.append(last_call)
+            last_call = at
+        found.append(needs.union(n for n in barriers if n is not None))
     return found
 
 
@@ -98,7 +85,7 @@ def _urgencies(
     for at, step in reversed(list(enumerate(steps))):
         if transfer := _transfer(step):
             found.append(_Urgency[transfer.name])
-        elif any(buffer.device in accelerators for buffer in _written(step)[:1]):
+        elif _device(step) in accelerators:
             found.append(_Urgency.ON_GPU)
         else:
             found.append(_Urgency.FEEDS_GPU if at in feeding else _Urgency.ON_HOST)

@@ -13,10 +13,11 @@ from typing import Any
 
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import Dependences, Footprint, footprints, live_ranges
 from torchweft.ir.index import Size
 from torchweft.ir.loops import Extern, Kernel, Nest, Program
 from torchweft.ir.machine import Machine, Machines
-from torchweft.schedule.grain import grain, is_in_step, with_columns
+from torchweft.schedule.loop_splitting import with_columns
 
 # Bounds on the search, which keep fusion linear in the size of the graph.
 _MOST_MOVED_KERNELS = 24
@@ -27,29 +28,14 @@ _NEAR = 4
 
 def fuse(program: Program, machines: Machines) -> Program:
     inputs = {view.buffer for view in program.inputs}
-    last_users = {buffer: step for step in program.steps for buffer in step.buffers}
+    lives = live_ranges(step.buffers for step in program.steps)
+    last_users = {buffer: program.steps[last] for buffer, (_, last) in lives.items()}
     last_users |= dict.fromkeys([*inputs, *(view.buffer for view in program.outputs)])
     steps: list[Kernel | Extern] = []
     for device, run in itertools.groupby(program.steps, lambda s: isinstance(s, Nest) and s.device):
-        if not device:
-            steps += run
-        else:
-            fuser = _Fuser(machines(device), inputs, last_users)
-            for nest in run:
-                fuser.add(nest)
-            steps += fuser.kernels()
+        found = list(run)
+        steps += _Fuser(found, machines(device), inputs, last_users).kernels() if device else found
     return replace(program, steps=tuple(steps))
-
-
-@dataclass(frozen=True)
-class _Use:
-    grain: Size
-    writes: bool
-    is_in_step: bool
-
-    def __or__(self, other: _Use) -> _Use:
-        in_step = self.is_in_step and other.is_in_step
-        return _Use(ix.gcd(self.grain, other.grain), self.writes or other.writes, in_step)
 
 
 @dataclass(eq=False)
@@ -57,7 +43,7 @@ class _Group:
     nests: list[Nest]
     rows: Size
     columns: Size | None
-    uses: dict[Buffer, _Use]
+    uses: dict[Buffer, Footprint]
     cycles: float
     can_fault: bool
     writes_input: bool
@@ -82,34 +68,25 @@ class _Group:
         return sum(ix.hint(ix.product(nest.extents[: nest.vector])) for nest in scatters)
 
 
-def _uses(nest: Nest) -> dict[Buffer, _Use]:
-    uses: dict[Buffer, _Use] = {}
-    for place, writes in nest.accesses():
-        use = _Use(grain(nest, place), writes, is_in_step(nest, place))
-        uses[place.buffer] = use | uses[place.buffer] if place.buffer in uses else use
-    return uses
-
-
 class _Fuser:
     def __init__(
-        self, machine: Machine, inputs: set[Buffer], last_users: dict[Buffer, Any]
+        self,
+        nests: list[Nest],
+        machine: Machine,
+        inputs: set[Buffer],
+        last_users: dict[Buffer, Any],
     ) -> None:
         self._machine, self._inputs, self._last_users = machine, inputs, last_users
+        self._dependences = Dependences(nests, inputs)
         self._order: list[_Group] = []
-        self._writers: dict[Buffer, list[_Group]] = defaultdict(list)
-        self._readers: dict[Buffer, list[_Group]] = defaultdict(list)
-        self._faulting: list[_Group] = []
-
-    def add(self, nest: Nest) -> None:
-        group = self._start(nest)
-        candidates = self._candidates(group)
-        for buffer, use in group.uses.items():
-            (self._writers if use.writes else self._readers)[buffer].append(group)
-        for candidate in candidates:
-            if candidate.current is not group.current:
-                self._try_to_join(
-                    *sorted((candidate.current, group.current), key=lambda g: g.place)
-                )
+        self._started: list[_Group] = []
+        """The group that each nest began in."""
+        for at, nest in enumerate(nests):
+            group = self._start(nest, at)
+            for candidate in self._candidates(group, at):
+                if candidate.current is not group.current:
+                    pair = sorted((candidate.current, group.current), key=lambda g: g.place)
+                    self._try_to_join(*pair)
 
     def kernels(self) -> list[Kernel]:
         """Neighbours too small for threads become one kernel, whether or not they share data."""
@@ -122,34 +99,35 @@ class _Fuser:
     def _is_small(self, first: _Group, second: _Group) -> bool:
         return first.cycles + second.cycles < self._machine.small_cycles
 
-    def _start(self, nest: Nest) -> _Group:
-        uses = _uses(nest)
-        writes_input = any(use.writes and buffer in self._inputs for buffer, use in uses.items())
-        columns, cycles = nest.tiled_columns, self._machine.cycles(nest)
+    def _start(self, nest: Nest, at: int) -> _Group:
         group = _Group(
-            [nest], nest.tiled_extent, columns, uses, cycles, nest.can_fault, writes_input
+            [nest],
+            nest.tiled_extent,
+            nest.tiled_columns,
+            footprints(nest),
+            self._machine.cycles(nest),
+            nest.can_fault,
+            writes_input=not self._inputs.isdisjoint(nest.written),
+            needs={self._started[n].current for n in self._dependences.predecessors(at)},
+            place=len(self._order),
         )
-        for buffer, use in uses.items():
-            group.needs.update(self._writers[buffer], self._readers[buffer] if use.writes else ())
-        if writes_input:  # A step that raises leaves its inputs as they were.
-            self._faulting = list(dict.fromkeys(g.current for g in self._faulting))
-            group.needs.update(self._faulting)
         for need in group.needs:
-            need.current.needed_by.add(group)
-        if group.can_fault:
-            self._faulting.append(group)
-        group.place = len(self._order)
+            need.needed_by.add(group)
         self._order.append(group)
+        self._started.append(group)
         return group
 
-    def _candidates(self, group: _Group) -> list[_Group]:
+    def _candidates(self, group: _Group, at: int) -> list[_Group]:
         traffic: dict[_Group, int] = defaultdict(int)
         for buffer, use in group.uses.items():
             size = ix.hint(buffer.bytes)
-            for writer in self._writers[buffer][-1:]:
-                traffic[writer.current] += 2 * size
-            for reader in self._readers[buffer][-1:] if use.grain != 1 else ():
-                traffic[reader.current] += size
+            if (writer := self._dependences.last_writer(buffer, at)) is not None:
+                traffic[self._started[writer].current] += 2 * size
+            if (
+                use.slices != 1
+                and (reader := self._dependences.last_reader(buffer, at)) is not None
+            ):
+                traffic[self._started[reader].current] += size
         return sorted(traffic, key=lambda g: (-traffic[g], -g.place))[:_MOST_CANDIDATES]
 
     def _between(self, first: _Group, second: _Group) -> list[_Group] | None:
@@ -173,7 +151,7 @@ class _Fuser:
             is_last = self._last_users[buffer] in nests
             is_first = (
                 use.writes
-                and self._writers[buffer][0].current is group
+                and self._started[self._dependences.writers[buffer][0]].current is group
                 and buffer not in self._inputs
             )
             growth += (is_first - is_last) * ix.hint(buffer.bytes)
@@ -241,16 +219,16 @@ class _Fuser:
         return True
 
     def _tiling(
-        self, first: _Group, second: _Group, passed: dict[Buffer, _Use]
+        self, first: _Group, second: _Group, passed: dict[Buffer, Footprint]
     ) -> tuple[Size, Size | None, list[Nest]] | None:
         """The rows, the columns and the nests of the joined kernel."""
         if first.columns is None and second.columns is None:
             rows = ix.gcd(first.rows, second.rows)
             for use in passed.values():
-                rows = ix.gcd(rows, use.grain)
+                rows = ix.gcd(rows, use.slices)
             return rows, None, first.nests + second.nests
         blocked = first if first.columns is not None else second
-        if not passed or not all(use.is_in_step for use in passed.values()):
+        if not passed or not all(use.is_sequential for use in passed.values()):
             return None
         assert blocked.columns is not None
         nests = []
@@ -262,7 +240,7 @@ class _Fuser:
                 continue
             inner = [use for use in group.uses.values() if use.writes]
             fitted = [with_columns(nest, blocked.columns) for nest in group.nests]
-            if not all(use.is_in_step for use in inner):
+            if not all(use.is_sequential for use in inner):
                 return None
             if not all(nest and nest.tiled_extent == blocked.rows for nest in fitted):
                 return None
@@ -270,19 +248,19 @@ class _Fuser:
         return blocked.rows, blocked.columns, nests
 
     def _pays(
-        self, first: _Group, second: _Group, shared: dict[Buffer, _Use], rows: int, widest: int
+        self, first: _Group, second: _Group, shared: dict[Buffer, Footprint], rows: int, widest: int
     ) -> bool:
         if self._is_small(first, second):
             return True
         machine, sizes = self._machine, [ix.hint(group.rows) for group in (first, second)]
         for group, finer in zip((first, second), sizes, strict=True):
             written = (
-                ix.hint(b.bytes) for b, use in group.uses.items() if use.writes and use.grain != 1
+                ix.hint(b.bytes) for b, use in group.uses.items() if use.writes and use.slices != 1
             )
             if rows < finer and max(widest, *written, 0) > rows * machine.l2_bytes // 2:
                 return False  # What its own tiles held in cache would no longer fit.
-        is_tiled = any(use.grain != 1 for use in shared.values())
-        kept = sum(ix.hint(b.bytes) for b, use in shared.items() if use.grain != 1)
+        is_tiled = any(use.slices != 1 for use in shared.values())
+        kept = sum(ix.hint(b.bytes) for b, use in shared.items() if use.slices != 1)
         saving = kept * machine.cycles_per_byte / machine.threads
         saving -= 2 * (first.rescans + second.rescans) * widest / machine.l1_bytes
         apart = machine.elapsed(first.cycles, sizes[0]) + machine.elapsed(second.cycles, sizes[1])

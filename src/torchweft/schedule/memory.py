@@ -6,6 +6,7 @@ from bisect import insort
 from collections.abc import Callable, Sequence
 
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import live_ranges
 
 ALIGNMENT = 64
 
@@ -20,12 +21,9 @@ class Lifetimes:
     def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
         self._born: list[list[Buffer]] = [[] for _ in steps]
         self._dead: list[list[Buffer]] = [[] for _ in steps]
-        last: dict[Buffer, int] = {}
-        for at, buffers in enumerate(steps):
-            self._born[at] += (buffer for buffer in buffers if buffer not in last)
-            last.update(dict.fromkeys(buffers, at))
-        for buffer, at in last.items():
-            self._dead[at].append(buffer)
+        for buffer, (first, last) in live_ranges(steps).items():
+            self._born[first].append(buffer)
+            self._dead[last].append(buffer)
 
     def place(self, bytes_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
         """The offset of each buffer, and the size of the arena. Each takes the tightest gap."""

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from torchweft.ir import expr as ex
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import conflicts
 from torchweft.ir.loops import Extern, Fold, Kernel, Nest, Program, Store
-from torchweft.schedule.grain import refined
+from torchweft.schedule.loop_splitting import split_loops
 
 # Past this a loop body runs out of registers, and takes long to compile.
 _LARGEST_BODY = 120
@@ -36,7 +37,7 @@ def _without_dead_stores(nests: tuple[Nest, ...], needed: set[Buffer]) -> tuple[
         if stores := tuple(store for store in nest.stores if store.target.buffer in needed):
             is_whole = stores == nest.stores or type(nest) is not Nest
             kept.append(nest if is_whole else replace(nest, stores=stores))
-            needed.update(load.buffer for load in kept[-1].loads)
+            needed.update(kept[-1].read)
     return tuple(reversed(kept))
 
 
@@ -47,17 +48,12 @@ def _merged(nests: tuple[Nest, ...]) -> tuple[Nest, ...]:
             if merged := _merge(done[place], nest):
                 done[place] = merged
                 break
-            if _conflicts(done[place], nest):
+            if conflicts(done[place], nest):
                 done.append(nest)
                 break
         else:
             done.append(nest)
     return tuple(done)
-
-
-def _conflicts(first: Nest, second: Nest) -> set[Buffer]:
-    written = {store.target.buffer for store in first.stores + second.stores}
-    return written.intersection(first.buffers, second.buffers)
 
 
 def _walks_in_order(nest: Nest) -> bool:
@@ -77,7 +73,7 @@ def _on_the_same_loops(first: Nest, second: Nest) -> tuple[Nest, Nest, Nest] | N
         }
         return (first, second, first) if len(shapes) == 1 else None
     model, other = sorted((first, second), key=lambda n: (n.is_map, -len(n.extents)))
-    fitted = other.is_map and _walks_in_order(model) and refined(other, model.extents)
+    fitted = other.is_map and _walks_in_order(model) and split_loops(other, model.extents)
     if not fitted:
         return None
     return (model, fitted, model) if model is first else (fitted, model, model)
@@ -91,13 +87,13 @@ def _merge(first: Nest, second: Nest) -> Nest | None:
     if (fitted := _on_the_same_loops(first, second)) is None:
         return None
     first, second, model = fitted
-    conflicts = _conflicts(first, second)
+    shared = conflicts(first, second)
     places = [{(at.buffer, at.indices) for at, _ in nest.accesses()} for nest in (first, second)]
-    met = [place for place in places[0] | places[1] if place[0] in conflicts]
+    met = [place for place in places[0] | places[1] if place[0] in shared]
     folds = {
         store.target.buffer for store in first.stores + second.stores if isinstance(store, Fold)
     }
-    if len(met) > len(conflicts) or folds & conflicts or not places[0] & places[1]:
+    if len(met) > len(shared) or folds & shared or not places[0] & places[1]:
         return None
     stored = {store.target.buffer: store.value for store in first.stores}
     forward = ex.Rewriter(rule=lambda e: stored.get(e.buffer, e) if isinstance(e, ex.Load) else e)

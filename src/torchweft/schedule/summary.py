@@ -11,7 +11,7 @@ from torch.fx import Node
 from torchweft.core import graph as aten_graph
 from torchweft.core.records import GraphRecord, KernelSummary, Remark
 from torchweft.ir import index as ix
-from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import live_ranges
 from torchweft.ir.loops import Extern, Kernel, Program
 
 _OPERATORS_IN_A_NAME = 5
@@ -64,20 +64,16 @@ def _computes(node: Node) -> bool:
 
 def _live_bytes(program: Program) -> list[int]:
     """During each step: the buffers that it or an earlier one made, and that are still needed."""
-    first: dict[Buffer, int] = {}
-    last: dict[Buffer, int] = {}
-    for at, step in enumerate(program.steps):
-        scratch = set(step.scratch) if isinstance(step, Kernel) else ()
-        for buffer in step.buffers:
-            if buffer not in scratch:
-                first.setdefault(buffer, at)
-                last[buffer] = at
-    last.update((view.buffer, len(program.steps) - 1) for view in program.outputs)
+    lives = live_ranges(
+        set(step.buffers).difference(step.scratch if isinstance(step, Kernel) else ())
+        for step in program.steps
+    )
+    inputs, outputs = ({view.buffer for view in x} for x in (program.inputs, program.outputs))
     changes = [0] * (len(program.steps) + 1)
-    for buffer in first.keys() - {view.buffer for view in program.inputs}:
-        size = ix.hint(buffer.bytes) if buffer.dtype else 0
-        changes[first[buffer]] += size
-        changes[last[buffer] + 1] -= size
+    for buffer in lives.keys() - inputs:
+        (first, last), size = lives[buffer], ix.hint(buffer.bytes)
+        changes[first] += size
+        changes[-1 if buffer in outputs else last + 1] -= size
     return list(itertools.accumulate(changes[:-1]))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,31 +10,33 @@ from typing import NamedTuple
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import live_ranges, slices, stays_in_tile
 from torchweft.ir.index import Index, Size
 from torchweft.ir.loops import Kernel, Microkernel, Nest, Program
 from torchweft.ir.machine import Machine, Machines, TileLimits
 from torchweft.ir.simplify import simplified
-from torchweft.schedule.grain import grain
 
 
 def tile(program: Program, machines: Machines) -> Program:
-    users = Counter(buffer for step in program.steps for buffer in set(step.buffers))
-    users.update(view.buffer for view in program.inputs + program.outputs)
+    lives = live_ranges(step.buffers for step in program.steps)
+    private = {buffer for buffer, (first, last) in lives.items() if first == last}
+    private.difference_update(view.buffer for view in program.inputs + program.outputs)
     steps = [
-        _tiled(step, users, machines(step.device)) if isinstance(step, Kernel) else step
+        _tiled(step, private, machines(step.device)) if isinstance(step, Kernel) else step
         for step in program.steps
     ]
     return replace(program, steps=tuple(steps))
 
 
-def _tiled(kernel: Kernel, users: Counter[Buffer], machine: Machine) -> Kernel:
+def _tiled(kernel: Kernel, private: set[Buffer], machine: Machine) -> Kernel:
+    """`private` holds the buffers that only one step uses."""
     nests = kernel.nests
     if not machine.tiles_every_loop:
-        nests = tuple(_with_one_cut_loop(nest, kernel.rows) for nest in nests)
-    local = {buffer for buffer in kernel.written if users[buffer] == 1}
+        nests = tuple(_with_one_tiled_loop(nest, kernel.rows) for nest in nests)
+    local = kernel.written & private
     for nest in kernel.nests:
         for place, _ in nest.accesses():
-            if place.buffer in local and ix.exact_quotient(grain(nest, place), kernel.rows) is None:
+            if place.buffer in local and not stays_in_tile(nest, place, kernel.rows):
                 local.remove(place.buffer)
     scratch = {buffer: buffer for buffer in kernel.buffers if buffer in local}
     if kernel.columns is not None:
@@ -50,7 +51,7 @@ def _block_limits(kernel: Kernel, machine: Machine) -> TileLimits:
     return machine.tile_limits(next(n for n in kernel.nests if n.tiled_columns is not None))
 
 
-def _with_one_cut_loop(nest: Nest, rows: Size) -> Nest:
+def _with_one_tiled_loop(nest: Nest, rows: Size) -> Nest:
     """Runs as one the fewest leading tiled loops that hold a whole number of rows."""
     if isinstance(nest, Microkernel) or len(nest.tiled_loops) < 2:
         return nest
@@ -115,7 +116,7 @@ class TileSizer:
         self._streamed = max(
             (
                 ix.total(
-                    b.bytes for b in {at.buffer for at, _ in n.accesses() if grain(n, at) != 1}
+                    b.bytes for b in {at.buffer for at, _ in n.accesses() if slices(n, at) != 1}
                 )
                 for n in kernel.nests
             ),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -13,6 +12,7 @@ from typing import Any
 from torchweft.core.devices import uses_triton
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
+from torchweft.ir.dependences import Dependences
 from torchweft.ir.index import Index
 from torchweft.ir.loops import Kernel, Program
 from torchweft.runtime.launch import TileFunction
@@ -31,7 +31,7 @@ from torchweft.targets.cuda.support.intrinsics import libdevice, to_bfloat16
 
 def write_functions(program: Program) -> dict[Kernel, TileFunction]:
     kernels = [s for s in program.steps if isinstance(s, Kernel) and uses_triton(s.device)]
-    can_fault = any(nest.can_fault for kernel in kernels for nest in kernel.nests)
+    can_fault = any(kernel.can_fault for kernel in kernels)
     # The host hears of a fault late, and a step that raises must leave its inputs as they were.
     protected = {view.buffer for view in program.inputs if can_fault}
     return {k: write_function(k, not protected.isdisjoint(k.written)) for k in kernels}
@@ -129,23 +129,18 @@ def gather_alike(program: Program, functions: Mapping[Kernel, TileFunction]) -> 
 
 
 def _gathered(
-    kernels: Iterable[Kernel], functions: Mapping[Kernel, TileFunction], inputs: set[Buffer]
+    kernels: list[Kernel], functions: Mapping[Kernel, TileFunction], inputs: set[Buffer]
 ) -> list[Kernel]:
     groups: list[list[Kernel]] = []
     latest: dict[str, int] = {}
-    read: dict[Buffer, int] = defaultdict(lambda: -1)
-    written: dict[Buffer, int] = defaultdict(lambda: -1)
-    faulted = -1
-    for kernel in kernels:
-        function = functions[kernel]
-        needs = [*(written[b] for b in kernel.buffers), *(read[b] for b in kernel.written)]
-        needs += [] if inputs.isdisjoint(kernel.written) else [faulted]
-        if latest.get(function.name, -1) <= max(needs):
-            latest[function.name] = len(groups)
+    dependences, places = Dependences(kernels, inputs), list[int]()
+    for at, kernel in enumerate(kernels):
+        name = functions[kernel].name
+        if latest.get(name, -1) <= max(
+            (places[n] for n in dependences.predecessors(at)), default=-1
+        ):
+            latest[name] = len(groups)
             groups.append([])
-        place = latest[function.name]
-        groups[place].append(kernel)
-        read.update({buffer: max(read[buffer], place) for buffer in kernel.buffers})
-        written.update(dict.fromkeys(kernel.written, place))
-        faulted = max(faulted, place) if function.faults else faulted
+        places.append(latest[name])
+        groups[latest[name]].append(kernel)
     return [kernel for group in groups for kernel in group]
