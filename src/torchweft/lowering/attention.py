@@ -86,9 +86,10 @@ def attention_backward(b: Builder, *args: Any) -> Any:
     return _as_results(b, _attend(b, args[-1], given, "grad_q", "grad_k", "grad_v"))
 
 
-def _flash(q: Value, drop: Any, is_causal: bool, scale: Any) -> Attending:
-    if scale is None and isinstance(q.shape[-1], int):
-        scale = q.shape[-1] ** -0.5
+def _flash(b: Builder, q: Value, drop: Any, is_causal: bool, scale: Any) -> Attending:
+    depth = ix.hint(q.shape[-1])  # The scale is compiled in, so another depth is compiled anew.
+    if scale is None and b.is_at_most(q.shape[-1], depth) and b.is_at_most(depth, q.shape[-1]):
+        scale = depth**-0.5
     if drop != 0 or not isinstance(scale, int | float) or not math.isfinite(scale):
         raise Declined
     return Attending(q.shape[:2], float(scale), is_safe=True, is_causal=is_causal)
@@ -98,7 +99,9 @@ def _flash(q: Value, drop: Any, is_causal: bool, scale: Any) -> Attending:
 def flash_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> Any:
     drop, is_causal, bias, scale = rest
     operands = {"q": q, "k": k, "v": v, "bias": bias}
-    out, statistics = _attend(b, _flash(q, drop, is_causal, scale), operands, "out", "statistics")
+    out, statistics = _attend(
+        b, _flash(b, q, drop, is_causal, scale), operands, "out", "statistics"
+    )
 
     def log_of_total(*at: ix.Index) -> ex.Expr:
         peak, reciprocal = statistics.at(*at, 0), statistics.at(*at, 1)
@@ -119,5 +122,5 @@ def flash_attention_backward(
         lambda *at: ex.select(ex.within(at[3], 1), total.at(*at[:3]), 1),
     )
     return attention_backward(
-        b, grad, out, statistics, q, k, v, bias, _flash(q, drop, is_causal, scale)
+        b, grad, out, statistics, q, k, v, bias, _flash(b, q, drop, is_causal, scale)
     )
