@@ -11,7 +11,7 @@ from pathlib import Path
 
 from race import build, make_step
 
-from torchweft.runtime.segment import Segment
+from torchweft.targets.cpu.launch import SegmentAction
 
 
 def resident_mib():
@@ -40,8 +40,8 @@ def main(steps="100000"):
     # The same call, with a range of no kernels handed to the native code.
     (compilation,) = step._session.paths.compilations
     for action in compilation.forward.executables[0]()._actions:
-        if isinstance(action, Segment):
-            action._names = []
+        if isinstance(action, SegmentAction):
+            action._labels = []
     print(f"Python and call: {median_us(step, batches):.1f} us")
 
 

@@ -1,6 +1,7 @@
 """The layers import one way, and the docs are true."""
 
 import ast
+import functools
 import re
 import subprocess
 import sys
@@ -14,12 +15,11 @@ LAYERS = """
 """
 
 
+@functools.cache
 def imports_of(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield node.module
-        elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+    nodes = [*ast.walk(ast.parse(file.read_text()))]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    return modules + [x.name for node in nodes if isinstance(node, ast.Import) for x in node.names]
 
 
 def test_a_layer_imports_only_from_those_below_it():
@@ -32,6 +32,27 @@ def test_a_layer_imports_only_from_those_below_it():
         and rank(module.split(".")[1]) > rank(Path(file.relative_to(PACKAGE).parts[0]).stem)
     ]
     assert upward == []
+
+
+def importers_of(*prefixes):
+    """The folders and files, directly in the package or in `targets/`, that import any of these."""
+    paths = (
+        file.relative_to(PACKAGE).parts
+        for file in PACKAGE.rglob("*.py")
+        if any(module.startswith(prefixes) for module in imports_of(file))
+    )
+    return {"/".join(parts[: 2 if parts[0] == "targets" else 1]) for parts in paths}
+
+
+def test_only_the_registry_knows_which_targets_there_are():
+    """A saved step is C by its format, so `saving/` knows the CPU's tables."""
+    assert importers_of("torchweft.targets.cuda") == {"targets/cuda", "targets/registry.py"}
+    assert importers_of("torchweft.targets.cpu") == {"targets/cpu", "targets/registry.py", "saving"}
+
+
+def test_running_a_plan_needs_no_pass():
+    passes = (f"torchweft.{folder}" for folder in ("lowering", "graph", "schedule", "ir.loops"))
+    assert importers_of(*passes).isdisjoint({"runtime", "saving"})
 
 
 def test_the_ir_imports_no_torch_and_nothing_imports_inductor():

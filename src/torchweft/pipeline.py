@@ -1,30 +1,38 @@
-"""Every stage between an ATen graph and something that runs, in order."""
+"""Every pass between a traced graph and a plan, in order.
+
+A traced graph first takes one of three routes, by what it holds. Each graph that comes out of that
+goes through `compile`, and `load` makes its plan callable.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from torch.fx import Graph
 
 from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
-from torchweft.core.records import GraphRecord
+from torchweft.core.records import GraphRecord, Trace, log
+from torchweft.graph.absent import without_absent_tangents
+from torchweft.graph.attention import fuse_attention
 from torchweft.graph.failures import reports_failures
+from torchweft.graph.partition import Partition, partition
 from torchweft.graph.products import merge_products
-from torchweft.graph.simplify import simplify
+from torchweft.graph.rematerialise import rematerialise
+from torchweft.graph.simplify import simplify, without_dead_nodes
 from torchweft.ir.index import Shape
-from torchweft.ir.loops import Kernel
+from torchweft.ir.loops import Kernel, Program
+from torchweft.ir.plan import Plan
+from torchweft.ir.plan_formats import show_plan
 from torchweft.ir.printer import show_program, show_tensor_program
 from torchweft.ir.verifier import verify_program, verify_tensor_program
 from torchweft.lowering.lower import lower
 from torchweft.lowering.sizes import Sizes
 from torchweft.runtime.executable import Executable
-from torchweft.runtime.plan import Code
-from torchweft.runtime.processor import host_processor
-from torchweft.runtime.tuning import tune
 from torchweft.schedule.bufferise import bufferise
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.devices import assign_to_devices
@@ -32,13 +40,17 @@ from torchweft.schedule.fusion import fuse
 from torchweft.schedule.merging import merge_nests
 from torchweft.schedule.summary import summarise
 from torchweft.schedule.tiles import tile
-from torchweft.targets.cpu import generate as cpu
-from torchweft.targets.cuda import generate as cuda
-from torchweft.targets.machines import LocalMachines
+from torchweft.targets import registry
+from torchweft.targets.planner import Scheduled, make_plan
+from torchweft.targets.registry import Targets
+from torchweft.targets.target import Code
+from torchweft.targets.tuning import tune
+
+Pass = Callable[[Any], Any]
 
 
 @dataclass(frozen=True)
-class Handover:
+class Activations:
     """What passes from a forward to its backward, in whatever layout the forward finds best."""
 
     saved: int = 0
@@ -46,72 +58,138 @@ class Handover:
     strides: Mapping[int, Shape] = field(default_factory=dict)
     """Of a backward's inputs, by position."""
     packed: Sequence[int] = ()
-    """The positions of a backward's inputs that lie in the forward's slab."""
+    """The positions of a backward's inputs that lie in the saved-activation buffer."""
 
 
 @reports_failures
-def compile_graph(
+def prepare_inference(graph: Graph, targets: Targets, sizes: Sizes) -> Graph:
+    """For a graph that has no backward."""
+    return _through([partial(fuse_attention, machines=targets.machine)], graph)
+
+
+@reports_failures
+def prepare_step(graph: Graph, targets: Targets, options: Options, sizes: Sizes) -> Graph:
+    """For a graph that holds its own backward and runs whole."""
+    passes: list[Pass] = [
+        simplify,
+        partial(fuse_attention, machines=targets.machine),
+        partial(rematerialise, sizes=sizes, memory_budget=options.memory_budget),
+    ]
+    return _through(passes, graph)
+
+
+@reports_failures
+def prepare_joint(
+    graph: Graph, targets: Targets, options: Options, sizes: Sizes, output_count: int
+) -> Partition:
+    """For a graph that returns `output_count` outputs and then gradients, which run later."""
+    budget = options.memory_budget
+    passes: list[Pass] = [
+        without_dead_nodes,
+        partial(fuse_attention, machines=targets.machine),
+        partial(partition, output_count=output_count, sizes=sizes, memory_budget=budget),
+    ]
+    return _through(passes, graph)
+
+
+def prepare_backward(parts: Partition, present: int) -> Graph:
+    """For the outputs that get a gradient, each of which has a bit in `present`."""
+    return without_absent_tangents(parts.backward, present)
+
+
+@reports_failures
+def compile(
     graph: Graph,
-    sizes: Sizes,
-    handover: Handover,
+    targets: Targets,
     options: Options,
+    sizes: Sizes,
     record: GraphRecord,
-    uses_libraries: bool = True,
-    replays: bool = False,
-) -> Executable:
-    """`replays` asks for CUDA graphs, which copy out each result: right for a whole step."""
-    processor = host_processor()
-    machines = LocalMachines.of(options, uses_libraries)
-    machine = machines.host
+    activations: Activations = Activations(),
+) -> Plan:
+    """`record` gets a trace of each pass, and the loop program that the plan was made from."""
+    machines = targets.machine
+    graph_passes: list[Pass] = [simplify, merge_products]
+    lowering = partial(
+        lower,
+        sizes=sizes,
+        saved=activations.saved,
+        input_strides=activations.strides,
+        machines=machines,
+    )
+    loop_passes: list[Pass] = [
+        partial(bufferise, machines=machines),
+        remove_copies,
+        partial(assign_to_devices, machines=machines),
+        partial(fuse, machines=machines),
+        merge_nests,
+        partial(tile, machines=machines),
+    ]
 
     record.trace("capture", partial(show_graph, graph))
-    for rewrite in (simplify, merge_products):
-        graph = rewrite(graph)
-        record.trace(rewrite.__name__, partial(show_graph, graph))
-
-    stages = lower(graph, sizes, handover.saved, handover.strides, machines)
-    record.trace("lower", partial(show_tensor_program, stages))
-    verify_tensor_program(stages)
-    sizes.guard(stages.conditions)
-
-    program = bufferise(stages, machines)
-    record.trace("bufferise", partial(show_program, program))
-    for name, stage in (
-        ("remove_copies", remove_copies),
-        ("assign_to_devices", partial(assign_to_devices, machines=machines)),
-        ("fuse", partial(fuse, machines=machines)),
-        ("merge_nests", merge_nests),
-        ("tile", partial(tile, machines=machines)),
-    ):
-        program = stage(program)
-        record.trace(name, partial(show_program, program))
+    graph = _through(graph_passes, graph, record, show_graph)
+    tensor_program = _through([lowering], graph, record, show_tensor_program)
+    verify_tensor_program(tensor_program)
+    sizes.guard(tensor_program.conditions)
+    program = _through(loop_passes, tensor_program, record, show_program)
     verify_program(program)
 
-    functions, tile_functions = (
-        cpu.write_functions(program, machine.lanes),
-        cuda.write_functions(program),
-    )
-    record.finish("generate")
-    library = cpu.build(functions, processor) if functions else None
-    record.finish("build")
-    code = Code(functions, library, {}, tile_functions)
+    code = _generate(program, targets, record)
     if options.search_space:
-        program = tune(program, code, machine, machines, options.search_space, cuda.write_function)
-        code = replace(code, tile_functions=cuda.write_functions(program))
+        program = tune(program, code, machines, options.search_space)
         record.finish("tune")
-    program = cuda.gather_alike(program, code.tile_functions)
-    kernels = [step for step in program.steps if isinstance(step, Kernel)]
-    record.trace("generate", partial(_source_of, kernels, code))
-    sources = {kernel: _source_of([kernel], code) for kernel in kernels}
-    code = replace(code, names=summarise(program, sources, record))
-    executable = Executable(program, code, machine, handover.packed, graph, replays)
+        code = _generate(program, targets, record)
+    for each in dict.fromkeys(code.values()):
+        program = each.reordered(program)
+    record.trace("generate", partial(_source_of, program, code))
+
+    sources = {kernel: code[kernel].source([kernel]) for kernel in code}
+    summary, labels = summarise(program, sources, record)
+    scheduled = Scheduled(graph, program, targets, code, labels, activations.packed)
+    plan = make_plan(scheduled, summary)
+    record.scheduled[plan] = scheduled
+    return plan
+
+
+def load(plan: Plan, record: GraphRecord) -> Executable:
+    """Makes a plan callable, and tells `explain` of it."""
+    log.debug("%s", Trace("planning", partial(show_plan, plan)))
+    executable = registry.load(plan)
+    record.add(plan.summary)
     record.executables.append(weakref.ref(executable))
-    record.arena_bytes = executable.arena_bytes()
     return executable
 
 
-def _source_of(kernels: Sequence[Kernel], code: Code) -> str:
-    in_c = [code.functions[n] for kernel in kernels for n in kernel.nests if n in code.functions]
-    in_triton = [code.tile_functions[k] for k in kernels if k in code.tile_functions]
-    texts = [cpu.source_of(in_c)] if in_c or not in_triton else []
-    return "\n".join(texts + ([cuda.source_of(in_triton)] if in_triton else []))
+def _through(
+    passes: Sequence[Pass],
+    value: Any,
+    record: GraphRecord | None = None,
+    show: Callable[[Any], str] = str,
+) -> Any:
+    for run in passes:
+        value = run(value)
+        if record:
+            record.trace(getattr(run, "func", run).__name__, partial(show, value))
+    return value
+
+
+def _kernels_by(program: Program, key: Callable[[Kernel], Any]) -> dict[Any, list[Kernel]]:
+    groups: dict[Any, list[Kernel]] = {}
+    for kernel in (step for step in program.steps if isinstance(step, Kernel)):
+        groups.setdefault(key(kernel), []).append(kernel)
+    return groups
+
+
+def _generate(program: Program, targets: Targets, record: GraphRecord) -> dict[Kernel, Code]:
+    """The code that each kernel is part of: one for each target that the program uses."""
+    code: dict[Kernel, Code] = {}
+    for target, kernels in _kernels_by(program, lambda kernel: targets.on(kernel.device)).items():
+        code |= dict.fromkeys(kernels, target.generate(kernels, program))
+        record.finish("generate")
+        code[kernels[0]].build()
+        record.finish("build")
+    return code
+
+
+def _source_of(program: Program, code: Mapping[Kernel, Code]) -> str:
+    groups = _kernels_by(program, code.__getitem__)
+    return "\n".join(each.source(kernels) for each, kernels in groups.items())

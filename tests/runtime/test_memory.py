@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import torchweft as weft
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
+from torchweft.runtime.arena import Lifetimes
 from torchweft.runtime.memory import Memory
-from torchweft.schedule.memory import Lifetimes
 
 SIZE = 1 << 20
 

@@ -7,8 +7,8 @@ from against_eager import gradients, leaf
 from torch.testing import assert_close
 
 import torchweft as weft
-from torchweft.runtime import tuning
-from torchweft.runtime.bench import HostBench
+from torchweft.targets import tuning
+from torchweft.targets.cpu.target import CpuBench
 
 
 def block(x, w):
@@ -28,8 +28,8 @@ def outputs_and_gradients(function, args):
 def searches(monkeypatch, tmp_path):
     """The level of each search, in a cache that has none yet."""
     monkeypatch.setenv("TORCHWEFT_CACHE_DIR", str(tmp_path))
-    levels, best = [], HostBench.best
-    monkeypatch.setattr(HostBench, "best", lambda *args: levels.append(args[1]) or best(*args))
+    levels, best = [], CpuBench.best
+    monkeypatch.setattr(CpuBench, "best", lambda *args: levels.append(args[1]) or best(*args))
     return levels
 
 
@@ -52,13 +52,13 @@ def test_max_autotune_is_level_two(searches):
 
 
 def test_a_candidate_with_a_wrong_result_is_not_chosen(searches, monkeypatch):
-    launcher, chosen = HostBench._launcher, []
+    launcher, chosen = CpuBench._launcher, []
     remembered = tuning._remembered
 
     def instant_unless_default(bench, kernel):
         return launcher(bench, kernel) if kernel.stretch == (1, 1) else lambda: 0
 
-    monkeypatch.setattr(HostBench, "_launcher", instant_unless_default)
+    monkeypatch.setattr(CpuBench, "_launcher", instant_unless_default)
     monkeypatch.setattr(tuning, "_remembered", lambda *a: chosen.append(remembered(*a)) or (1, 1))
     weft.compile(block, search_space=2)(*arguments())
     assert set(chosen) == {(1, 1)}

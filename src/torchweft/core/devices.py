@@ -11,13 +11,14 @@ import torch
 HOST = "cpu"
 
 
-def uses_triton(device: torch.device | str) -> bool:
-    """TORCHWEFT_TRITON_DEVICE gives Triton another type of device, to run in its interpreter."""
-    return str(device).partition(":")[0] == os.environ.get("TORCHWEFT_TRITON_DEVICE", "cuda")
+def target_name(device: torch.device | str) -> str | None:
+    """TORCHWEFT_TRITON_DEVICE gives the GPU's target another type of device, for an interpreter."""
+    names = {HOST: "cpu", os.environ.get("TORCHWEFT_TRITON_DEVICE", "cuda"): "cuda"}
+    return names.get(str(device).partition(":")[0])
 
 
 def has_target(device: torch.device) -> bool:
-    return device.type == HOST or uses_triton(device)
+    return target_name(device) is not None
 
 
 def autocast_devices() -> tuple[str, ...]:

@@ -17,6 +17,20 @@ class SavedStepError(WeftError):
     """A step cannot be saved, or a saved one cannot be loaded or cannot go on."""
 
 
+class PlanError(WeftError):
+    """A plan cannot be stored, or a stored one is damaged or cannot run in this process."""
+
+
+class UnserialisablePlan(PlanError):
+    """A plan holds an object of this process. It runs, but it has no form as bytes."""
+
+
+class WrongResult(WeftError):
+    """An operator returned another shape or type than its fake implementation did."""
+
+    found = expected = ""
+
+
 class Unsavable(Exception):
     """Never reaches the user: `save` raises `SavedStepError` with this cause."""
 

@@ -75,6 +75,20 @@ def exact_copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
+def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """The tensor, or a copy, whose memory holds its plain values at these strides."""
+    actual = tensor.stride()
+    is_laid_out = actual == strides or all(
+        n <= 1 or s == t for n, s, t in zip(tensor.shape, actual, strides, strict=True)
+    )
+    if is_laid_out and not (tensor.is_neg() or tensor._is_zerotensor()):
+        return tensor if actual == strides else tensor.as_strided(tensor.shape, strides)
+    copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct].copy_(tensor[distinct])
+    return copy
+
+
 def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
     return is_dense and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -8,7 +8,8 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,26 @@ class KernelSummary:
     bytes: int
     """In the buffers that it reads or writes, its own scratch aside."""
     source: str = field(default="", repr=False)
+
+
+@dataclass(frozen=True)
+class CallSummary:
+    """An operator that runs in PyTorch. A fallback has a `reason`, and a library call has none."""
+
+    operator: str
+    line: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `explain` shows of one plan. `GraphRecord` explains the fields."""
+
+    kernels: tuple[KernelSummary, ...] = ()
+    calls: tuple[CallSummary, ...] = ()
+    memory: tuple[tuple[str, int], ...] = ()
+    saved_bytes: int = 0
+    arena_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +120,8 @@ class GraphRecord:
     """How long each stage of compiling it took."""
     executables: list[Callable[[], Any]] = field(default_factory=list)
     """Weak references, so a report keeps no program alive. A graph that was cut has several."""
+    scheduled: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
+    """What each plan was made from, if it was compiled in this process."""
     _stage_began: float = field(default_factory=time.perf_counter)
 
     @contextlib.contextmanager
@@ -111,6 +134,15 @@ class GraphRecord:
         # Its objects live until it ends, so looking for dead cycles would only waste time.
         with progress(describe), collecting_nothing():
             yield
+
+    def add(self, summary: Summary) -> None:
+        self.kernels += summary.kernels
+        for call in summary.calls:
+            (self.library_calls if call.reason is None else self.fallbacks).append(call.operator)
+            self.calls.append((call.operator, Remark(call.line, call.reason or "")))
+        self.memory += summary.memory
+        self.saved_bytes += summary.saved_bytes
+        self.arena_bytes = summary.arena_bytes
 
     def finish(self, stage: str) -> None:
         began, self._stage_began = self._stage_began, time.perf_counter()

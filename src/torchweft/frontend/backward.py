@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torchweft.core import graph as aten_graph
+from torchweft.core.graph import with_strides
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.frontend import subclasses
 from torchweft.frontend.joint import Joint
-from torchweft.lowering.calls import with_strides
 
 
 class Backward:
@@ -27,14 +27,20 @@ class Backward:
         self._joint, self._run = joint, compile(graph)
 
     def __call__(
-        self, saved: list[Tensor], tangents: Sequence[Tensor], values: Values, slab: Tensor | None
+        self,
+        saved: list[Tensor],
+        tangents: Sequence[Tensor],
+        values: Values,
+        activations: Tensor | None,
     ) -> list[Tensor | None]:
         joint = self._joint
         if joint.has_subclasses:
             tangents = [part for tangent in tangents for part in subclasses.parts(tangent)]
         outputs = iter(
             self._run(
-                [*saved, *map(with_strides, tangents, self._strides(values))], dict(values), slab
+                [*saved, *map(with_strides, tangents, self._strides(values))],
+                dict(values),
+                activations,
             )[0]
         )
         plain = iter([next(outputs) if is_present else None for is_present in self._is_present])

@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
+from torchweft import pipeline
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import CaptureError, Untraceable
@@ -28,16 +30,13 @@ from torchweft.frontend.joint import Argument, Component, Function, trace_joint
 from torchweft.frontend.overlap import OverlapCheck
 from torchweft.frontend.saved import as_saved, layouts_of
 from torchweft.frontend.tracing import Tracer
-from torchweft.graph.absent import without_absent_tangents
-from torchweft.graph.attention import fuse_attention
-from torchweft.graph.partition import partition
-from torchweft.graph.rematerialise import rematerialise
 from torchweft.graph.simplify import without_dead_nodes
 from torchweft.lowering.sizes import Sizes
-from torchweft.pipeline import Handover, compile_graph
+from torchweft.pipeline import Activations
 from torchweft.runtime.executable import Executable
-from torchweft.runtime.registers import addresses_of
-from torchweft.targets.machines import LocalMachines
+from torchweft.runtime.frame import addresses_of
+from torchweft.targets.registry import Targets
+from torchweft.targets.target import Use
 
 _REMEMBERED_DERIVATIVES = 32
 _MOST_NODES = 8
@@ -52,7 +51,7 @@ class _Run(NamedTuple):
 
     originals: list[Any]
     remembered: list[Tensor]
-    slab: Tensor | None
+    activations: Tensor | None
     saved: list[Tensor]
     results: list[Tensor]
     places: Sequence[int]
@@ -79,28 +78,19 @@ class CompiledFunction:
         self._replayable = Replayable.here(function)
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
             self.joint = joint = trace_joint(function, arguments, tracer)
-        self._sizes = Sizes(fake_mode.shape_env)
-        is_whole_step = is_step and not joint.differentiable
-        machines = LocalMachines.of(options)
-        if is_whole_step:
-            forward = rematerialise(joint.graph, self._sizes, options.memory_budget, machines)
-            handover = Handover()
+        self._sizes = sizes = Sizes(fake_mode.shape_env)
+        use, saved = Use(is_whole_step=is_step and not joint.differentiable), 0
+        targets = Targets.local(options, use)
+        if use.is_whole_step:
+            forward = pipeline.prepare_step(joint.graph, targets, options, sizes)
         elif not joint.differentiable:
-            forward, handover = fuse_attention(joint.graph, machines), Handover()
+            forward = pipeline.prepare_inference(joint.graph, targets, sizes)
         else:
-            self._parts = partition(
-                joint.graph, joint.output_count, self._sizes, options.memory_budget, machines
-            )
-            forward, handover = self._parts.forward, Handover(saved=self._parts.saved)
-        self._forward = compile_graph(
-            forward,
-            self._sizes,
-            handover,
-            options,
-            record,
-            True,
-            is_whole_step and options.cuda_graphs,
-        )
+            count = joint.output_count
+            self._parts = pipeline.prepare_joint(joint.graph, targets, options, sizes, count)
+            forward, saved = self._parts.forward, self._parts.saved
+        self._forward = self._compile(forward, targets, record, Activations(saved))
+        self._output_views = record.scheduled[self._forward.plan].program.outputs
         # One node would free, and go on into, graphs that eager leaves for a later backward.
         is_split = is_step and 1 < len(joint.components) <= _MOST_NODES
         self._components = [*map(self._needs_of, joint.components)] if is_split else []
@@ -149,6 +139,12 @@ class CompiledFunction:
         """That of the forward."""
         return self._forward
 
+    def _compile(
+        self, graph: Graph, targets: Targets, record: GraphRecord, activations: Activations
+    ) -> Executable:
+        plan = pipeline.compile(graph, targets, self._options, self._sizes, record, activations)
+        return pipeline.load(plan, record)
+
     def _flattened(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The arguments without subclasses, and the inputs of the graph."""
         joint = self.joint
@@ -192,7 +188,7 @@ class CompiledFunction:
     def _needs_of(self, component: Component) -> tuple[Component, list[int], Container[int]]:
         """With the places of its results, and those of the saved tensors that it may read."""
         places = [n for k, n in enumerate(self.joint.differentiable) if component.results >> k & 1]
-        graph = without_absent_tangents(self._parts.backward, component.results)
+        graph = pipeline.prepare_backward(self._parts, component.results)
         graph = without_dead_nodes(graph)
         visible = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
         unread = {n for n, x in enumerate(aten_graph.placeholders(graph)[:visible]) if not x.users}
@@ -204,7 +200,7 @@ class CompiledFunction:
         originals = list(args)
         for n in joint.written_inside:
             originals[n] = args[n].clone()
-        outputs, slab = self._forward(inputs, values)
+        outputs, activations = self._forward(inputs, values)
         saved = [
             *[inputs[n] for n in parts.kept_inputs],
             *[outputs[n] for n in parts.kept_outputs],
@@ -212,12 +208,12 @@ class CompiledFunction:
         ]
         remembered = outputs[joint.output_count - joint.remembered : joint.output_count]
         results = self._results(flat, outputs, values)
-        return _Run(originals, remembered, slab, saved, results, range(len(results)))
+        return _Run(originals, remembered, activations, saved, results, range(len(results)))
 
     def forward(self, ctx: Any, values: Values, run: _Run | None, args: Sequence[Any]) -> Any:
         """With `run`, the program has run already, and the node is for some of its results."""
         run = run or self._run(values, args)
-        ctx.save_for_backward(run.slab, *run.saved)
+        ctx.save_for_backward(run.activations, *run.saved)
         ctx.layouts = layouts_of(run.saved)
         # Only a higher derivative needs these, and only it should mind if they change.
         ctx.originals, ctx.versions = run.originals + run.remembered, _versions(run.originals)
@@ -242,7 +238,7 @@ class CompiledFunction:
         ]
 
     def _gradients(self, ctx: Any, kept: Sequence[Any], given: Gradients) -> Gradients:
-        joint, (slab, *saved) = self.joint, kept
+        joint, (activations, *saved) = self.joint, kept
         places = [k for k, n in enumerate(joint.differentiable) if given[n] is not None]
         tangents: list[Any] = [given[joint.differentiable[k]] for k in places]
         if any(map(batches.is_batched, tangents)):
@@ -258,7 +254,7 @@ class CompiledFunction:
             gradients = self._differentiate(ctx, tuple(places), tangents)
         else:
             gradients = self._backward_for(sum(1 << k for k in places))(
-                saved, tangents, ctx.values, slab
+                saved, tangents, ctx.values, activations
             )
         by_argument: list[Tensor | None] = [None] * len(ctx.versions)
         for n, gradient in zip(joint.differentiated, gradients, strict=True):
@@ -273,18 +269,17 @@ class CompiledFunction:
         with self._lock:
             if present not in self._backwards:
                 first = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
-                shift, forward = first - self.joint.output_count, self._forward
-                saved = list(enumerate(forward.program.outputs))[self.joint.output_count :]
+                shift = first - self.joint.output_count
+                saved = list(enumerate(self._output_views))[self.joint.output_count :]
                 strides = {n + shift: view.strides for n, view in saved}
-                handover = Handover(0, strides, [n + shift for n in forward.packed_outputs])
-                graph = without_absent_tangents(self._parts.backward, present)
+                packed = [n + shift for n in self._forward.plan.packed_outputs]
+                graph = pipeline.prepare_backward(self._parts, present)
                 record = self._new_record()
                 compile = functools.partial(
-                    compile_graph,
-                    sizes=self._sizes,
-                    handover=handover,
-                    options=self._options,
+                    self._compile,
+                    targets=Targets.local(self._options),
                     record=record,
+                    activations=Activations(0, strides, packed),
                 )
                 with record.compiling(f"the backward of {self._compilation.line}"):
                     self._backwards[present] = Backward(graph, self.joint, compile)

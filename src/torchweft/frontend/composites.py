@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchweft.compat import private
-from torchweft.core.devices import uses_triton
 from torchweft.frontend import recurrent, resampling
+from torchweft.targets.registry import Targets
 
 _DROPOUTS = (
     torch.nn.functional.dropout,
@@ -40,7 +40,7 @@ class EagerComposites(TorchFunctionMode):
             return torch.full((), cast(float, args[0]), **kwargs | {"dtype": dtype})
         if func in recurrent.CELLS and not kwargs:
             return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
-        if func in recurrent.FUSED_ON_A_GPU and not kwargs and uses_triton(args[0].device):
+        if func in recurrent.FUSED_ON_A_GPU and not kwargs and _is_on_accelerator(args[0]):
             return recurrent.stepped(recurrent.FUSED_ON_A_GPU[func], *args)
         if (resized := resampling.as_in_eager(func, args, kwargs)) is not None:
             return resized
@@ -66,3 +66,7 @@ class EagerComposites(TorchFunctionMode):
         if self._eager_random and not input.is_cuda:  # There, eager has a fused kernel.
             return input * torch.empty_like(input).bernoulli_(1 - p).div_(1 - p)
         return torch.dropout(input, p, True)
+
+
+def _is_on_accelerator(tensor: Tensor) -> bool:
+    return Targets.local().machine(str(tensor.device)).is_accelerator

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from torchweft.core.errors import WeftError
-from torchweft.lowering.calls import with_strides
-from torchweft.schedule.memory import ALIGNMENT
+from torchweft.core.graph import with_strides
+from torchweft.runtime.arena import ALIGNMENT
 
 _kind_of = operator.attrgetter("shape", "dtype", "device")
 Layouts = tuple[list[Any], list[tuple[int, ...]]]
@@ -25,11 +25,11 @@ def layouts_of(tensors: Sequence[Tensor]) -> Layouts:
 
 
 def as_saved(unpacked: Sequence[Any], layouts: Layouts) -> list[Any]:
-    """`unpacked` is the slab or None, and then the tensors whose `layouts` were taken."""
-    slab, *tensors = unpacked
+    """`unpacked` is the saved-activation buffer or None, then the tensors with these `layouts`."""
+    activations, *tensors = unpacked
     if layouts_of(tensors) != layouts or any(map(Tensor.is_neg, tensors)):
         tensors = [_restored(*each) for each in zip(tensors, *layouts, strict=True)]
-    return [slab if slab is None else _as_slab(slab), *tensors]
+    return [activations if activations is None else _as_activations(activations), *tensors]
 
 
 def _restored(tensor: Tensor, kind: Any, strides: tuple[int, ...]) -> Tensor:
@@ -43,7 +43,7 @@ def _restored(tensor: Tensor, kind: Any, strides: tuple[int, ...]) -> Tensor:
     return with_strides(tensor.to(device, dtype), strides)
 
 
-def _as_slab(tensor: Tensor) -> Tensor:
+def _as_activations(tensor: Tensor) -> Tensor:
     is_whole = tensor.is_cpu and tensor.is_contiguous() and not tensor.storage_offset()
     if is_whole and tensor.dtype is torch.uint8 and not tensor.data_ptr() % ALIGNMENT:
         return tensor

@@ -10,11 +10,7 @@ from torch.fx import Graph, Node
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import add_node, placeholders, viewed
-from torchweft.graph.attention import fuse_attention
-from torchweft.graph.failures import reports_failures
 from torchweft.graph.recompute import choose_kept
-from torchweft.graph.simplify import without_dead_nodes
-from torchweft.ir.machine import Machines
 from torchweft.lowering.sizes import Sizes
 
 aten = torch.ops.aten
@@ -38,12 +34,8 @@ def _is_backward(node: Node) -> bool:
     return "backward" in node.meta
 
 
-@reports_failures
-def partition(
-    joint: Graph, output_count: int, sizes: Sizes, memory_budget: float, machines: Machines
-) -> Partition:
+def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: float) -> Partition:
     """`joint` returns `output_count` outputs, then gradients."""
-    joint = fuse_attention(without_dead_nodes(joint), machines)
     inputs = [node for node in placeholders(joint) if not _is_backward(node)]
     results = aten_graph.outputs(joint)
     outputs, gradients = results[:output_count], results[output_count:]

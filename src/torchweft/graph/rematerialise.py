@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node
 
-from torchweft.graph.attention import fuse_attention
-from torchweft.graph.failures import reports_failures
 from torchweft.graph.partition import recomputer
 from torchweft.graph.recompute import choose_kept
-from torchweft.graph.simplify import simplify
-from torchweft.ir.machine import Machines
 from torchweft.lowering.sizes import Sizes
 
 
@@ -17,10 +13,8 @@ def _is_backward(node: Node) -> bool:
     return "in_autograd" in node.meta
 
 
-@reports_failures
-def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float, machines: Machines) -> Graph:
+def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
     """Backward nodes read copies of the forward values that are not worth keeping."""
-    graph = fuse_attention(simplify(graph), machines)
     operands = (x for node in graph.nodes if _is_backward(node) for x in node.all_input_nodes)
     needed = [node for node in dict.fromkeys(operands) if not _is_backward(node)]
     free = {

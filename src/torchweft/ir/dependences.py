@@ -12,6 +12,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -19,6 +20,9 @@ from torchweft.ir.buffer import Buffer
 from torchweft.ir.index import Axis, Index, Size
 from torchweft.ir.loops import Nest, Step
 from torchweft.ir.mixed_radix import mixed_radix_digits
+
+B = TypeVar("B")
+"""A buffer, or its number in a plan."""
 
 
 class Dependences:
@@ -67,9 +71,9 @@ def conflicts(first: Step, second: Step) -> set[Buffer]:
     return (first.written | second.written).intersection(first.buffers, second.buffers)
 
 
-def live_ranges(uses: Iterable[Iterable[Buffer]]) -> dict[Buffer, tuple[int, int]]:
+def live_ranges(uses: Iterable[Iterable[B]]) -> dict[B, tuple[int, int]]:
     """The first and the last step that uses each buffer, given the buffers of each step."""
-    ranges: dict[Buffer, tuple[int, int]] = {}
+    ranges: dict[B, tuple[int, int]] = {}
     for at, buffers in enumerate(uses):
         for buffer in buffers:
             ranges[buffer] = ranges.get(buffer, (at, at))[0], at

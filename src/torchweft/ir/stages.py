@@ -5,7 +5,7 @@ A stage's expressions count its own dimensions with axes 0, 1, ...; axes that it
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -206,10 +206,9 @@ class Transfer(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """Work left to PyTorch: `invoke(values of the symbols, *operands)` returns `results`."""
+    """Work left to PyTorch: a transfer, or else the operator of its origin's node."""
 
     origin: Origin
-    invoke: Callable[..., list[Any]]
     operands: tuple[InMemory | Materialised, ...]
     results: tuple[InMemory, ...]
     binds: frozenset[str]
@@ -219,8 +218,6 @@ class Call:
     reason: str = ""
     """Why a fallback is one."""
     transfer: Transfer | None = None
-    numbers: tuple[Any, ...] = ()
-    """Its symbolic arguments."""
 
 
 @dataclass(frozen=True, eq=False)

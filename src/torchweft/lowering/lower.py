@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchweft.compat.private import OpOverload
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST, has_target
+from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType, tensor_types
 from torchweft.ir import index as ix
 from torchweft.ir.expr import UndefinedOperation
@@ -24,7 +25,7 @@ from torchweft.ir.index import Shape
 from torchweft.ir.machine import Machines
 from torchweft.ir.stages import Call, InMemory, Materialised, Origin, TensorProgram
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
-from torchweft.lowering.calls import Invoker
+from torchweft.lowering.calls import is_traced_wrongly, operands_of, workspaces_of
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.transfers import moved
@@ -204,11 +205,13 @@ class _Lowering:
         return self.builder.machine.leaves_to_library(aten_graph.operator_of(node))
 
     def _called(self, node: Node, refusal: Exception) -> Any:
-        b, invoker, op = self.builder, Invoker(node), aten_graph.operator_of(node)
+        b, op = self.builder, aten_graph.operator_of(node)
+        if is_traced_wrongly(node):
+            raise Untraceable(f"PyTorch cannot tell the shapes that {op} returns")
         # Only ATen is known neither to keep an operand nor, outside its views, to return one.
         is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
         may_alias = is_aten and not aten_graph.is_view(node)
-        operands = tuple(self.materialised(x, may_alias=may_alias) for x in invoker.operands)
+        operands = tuple(self.materialised(x, may_alias=may_alias) for x in operands_of(node))
         self._enter(node)
         results = tree_map_only(
             TensorType, lambda k: self._in_memory(k, b.name()), node.meta["type"]
@@ -216,18 +219,16 @@ class _Lowering:
         leaves, structure = tree_flatten(results)
         first = int(node.target is aten_graph.ordered)  # Its token comes before its results.
         for n, leaf in enumerate(leaves):
-            if n - first in invoker.workspaces and isinstance(leaf, InMemory):
+            if n - first in workspaces_of(op) and isinstance(leaf, InMemory):
                 leaves[n] = replace(leaf, dtype=None)
         b.steps.append(
             Call(
                 b.origin,
-                invoker,
                 operands,
                 results=tuple(leaf for leaf in leaves if isinstance(leaf, InMemory)),
                 binds=node.meta.get("binds", frozenset()),
                 is_library=isinstance(refusal, BetterInPyTorch) or self._is_for_library(node),
                 reason=_reason(node),
-                numbers=invoker.numbers,
             )
         )
         return tree_map_only(InMemory, self._readable, tree_unflatten(leaves, structure))

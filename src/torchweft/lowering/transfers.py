@@ -5,13 +5,9 @@ An upload never waits. A download is two calls, so that other work can go betwee
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
-from torchweft.core import drivers
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
 from torchweft.ir.stages import Call, InMemory, Materialised, Transfer
@@ -31,35 +27,15 @@ def moved(b: Builder, value: Value, strides: Shape, source: str) -> Value:
     def given() -> InMemory:
         return InMemory(b.name(), b.origin, shape, value.dtype, layout, device=target)
 
-    def call(kind: Transfer, invoke: Callable[..., list[Any]], operands: Any, results: Any) -> None:
+    def call(kind: Transfer, operands: Any, results: Any) -> None:
         origin = replace(b.origin, operator=f"{kind.name.lower()} {source} -> {target}")
-        b.steps.append(Call(origin, invoke, operands, results, frozenset(), True, transfer=kind))
+        b.steps.append(Call(origin, operands, results, frozenset(), True, transfer=kind))
 
     result = given()
     if b.machine.is_accelerator:
-        upload = drivers.for_device(target).upload
-        call(Transfer.UPLOAD, lambda _, x: [_laid_out(upload(_flat(x)), x)], (block,), (result,))
+        call(Transfer.UPLOAD, (block,), (result,))
     else:
         pending = given(), InMemory(b.name(), b.origin, (), None, ())
-        start = drivers.for_device(source).start_download
-
-        def download(_: Any, x: Tensor) -> list[Any]:
-            vector, wait = start(_flat(x))
-            return [_laid_out(vector, x), wait]
-
-        call(Transfer.DOWNLOAD, download, (block,), pending)
-        call(Transfer.WAIT, _wait, pending, (result,))
+        call(Transfer.DOWNLOAD, (block,), pending)
+        call(Transfer.WAIT, pending, (result,))
     return Value.of(result).expand(value.shape)
-
-
-def _flat(dense: Tensor) -> Tensor:
-    return dense.as_strided((dense.numel(),), (1,))
-
-
-def _laid_out(vector: Tensor, like: Tensor) -> Tensor:
-    return vector.as_strided(like.shape, like.stride())
-
-
-def _wait(_: Any, pending: Tensor, wait: Callable[[], None]) -> list[Tensor]:
-    wait()
-    return [pending]

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from torchweft.core import drivers
 from torchweft.core.devices import HOST
 from torchweft.core.records import GraphRecord, KernelSummary
-from torchweft.report.rehearsal import rehearsal
+from torchweft.report.dry_run import dry_run
 
 _RUNS = 5
 _SHOWN = 30
@@ -78,8 +78,8 @@ def measure(call: Callable[[], Any], kernels: Callable[[], Sequence[KernelSummar
 
 def measure_on_made_up_data(graphs: Collection[GraphRecord]) -> Profile:
     """Runs none of the user's code, and touches none of the user's tensors."""
-    executables = filter(None, (alive() for graph in graphs for alive in graph.executables))
-    seconds = _seconds_by_name(filter(None, map(rehearsal, executables)))
+    programs = [scheduled for graph in graphs for scheduled in graph.scheduled.values()]
+    seconds = _seconds_by_name(filter(None, map(dry_run, programs)))
     return _beside_floors(seconds, [kernel for graph in graphs for kernel in graph.kernels])
 
 

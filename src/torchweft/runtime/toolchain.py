@@ -66,6 +66,17 @@ def build_library(
                 library = cache.store(key, scratch / "library.so")
             if cache.is_due_a_trim(key):
                 cache.trim()
+    return _load(library)
+
+
+def find_library(key: str) -> ctypes.CDLL | None:
+    """One that `build_library` left in the cache. Its key is the name of the folder that has it."""
+    with open_cache() as cache:
+        library = cache.find(key)
+    return _load(library) if library else None
+
+
+def _load(library: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(library))
     except OSError as error:

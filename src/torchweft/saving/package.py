@@ -7,11 +7,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from torchweft.runtime.executable import Executable
+from torchweft.runtime.processor import host_processor
 from torchweft.saving import codec, library, sources
 from torchweft.saving.assembly import Assembly
 from torchweft.saving.codec import Reference
 from torchweft.saving.folder import Contents
-from torchweft.targets.cpu import generate
+from torchweft.targets.cpu.library import SUPPORT
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,9 @@ class Interface:
 
 
 def package(assembly: Assembly, executable: Executable, interface: Interface) -> Contents:
-    machine, (own, shared) = executable.machine, sources.units_of(assembly, executable)
-    settings = {
-        "vector_bits": machine.lanes * 32,
-        "l1_bytes": machine.l1_bytes,
-        "l2_bytes": machine.l2_bytes,
-    }
+    own, shared = sources.units_of(assembly, executable.plan)
+    built_for = next(iter(executable.plan.libraries), None) or host_processor()
+    settings = {name: getattr(built_for, name) for name in ("vector_bits", "l1_bytes", "l2_bytes")}
     references = [x for x in interface.argument_leaves if isinstance(x, Reference)]
     manifest = {
         "arguments": codec.encode(interface.arguments),
@@ -59,5 +57,5 @@ def package(assembly: Assembly, executable: Executable, interface: Interface) ->
     state = {assembly.entries[n].name: tensor for n, tensor in assembly.state.items()}
     contents = Contents(manifest, {name: text.encode() for name, text in texts.items()}, state)
     routines = [unit.removesuffix("\n") for unit in shared.values()]  # As the cache knows them.
-    library.build(contents, list(own.values()), routines, generate.SUPPORT)
+    library.build(contents, list(own.values()), routines, SUPPORT)
     return contents

@@ -13,12 +13,12 @@ import jinja2
 import safetensors.torch
 import torch
 
-from torchweft.runtime.executable import Executable
+from torchweft.ir.plan import Plan
 from torchweft.runtime.toolchain import COMPILE_FLAGS
 from torchweft.saving.assembly import Assembly
 from torchweft.saving.c_text import C_TYPES, c_string, sizes
 from torchweft.saving.entries import GENERATOR, SEED, Entry, Role
-from torchweft.targets.cpu import generate
+from torchweft.targets.cpu.library import SUPPORT
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 
@@ -35,17 +35,17 @@ class _Parameter:
     is_required: bool
 
 
-def units_of(assembly: Assembly, executable: Executable) -> tuple[dict[str, str], dict[str, str]]:
+def units_of(assembly: Assembly, plan: Plan) -> tuple[dict[str, str], dict[str, str]]:
     """By name: the library's own translation units, and those that are the same in every one."""
-    functions = executable.code.functions
-    kernels, routines = generate.translation_units(functions)
+    kernels = [unit for library in plan.libraries for unit in library.units]
+    routines = [unit for library in plan.libraries for unit in library.routines]
     stages = _render(
         "stages.c",
         entries=assembly.entries,
         check=assembly.check,
         stages=assembly.stages,
         segments=assembly.segments,
-        nests=dict.fromkeys(function.name for function in functions.values()),
+        nests=dict.fromkeys(step[0] for x in assembly.segments for step in x.tables.steps),
     )
     own = {f"kernels{n}": unit for n, unit in enumerate(kernels)} | {"stages": stages}
     return own, {f"routines{n}": unit + "\n" for n, unit in enumerate(routines)}
@@ -58,7 +58,7 @@ def source_files(units: Mapping[str, str]) -> dict[str, str]:
     while unread:
         for name in _INCLUDE.findall(unread.pop()):
             if name not in files:
-                files[name] = (generate.SUPPORT / name).read_text(encoding="utf-8")
+                files[name] = (SUPPORT / name).read_text(encoding="utf-8")
                 unread.append(files[name])
     return {f"source/{name}": text for name, text in files.items()}
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from torch.fx import Node
 
 from torchweft.core import graph as aten_graph
-from torchweft.core.records import GraphRecord, KernelSummary, Remark
+from torchweft.core.records import CallSummary, GraphRecord, KernelSummary, Summary
 from torchweft.ir import index as ix
 from torchweft.ir.dependences import live_ranges
 from torchweft.ir.loops import Extern, Kernel, Program
@@ -19,23 +19,23 @@ _OPERATORS_IN_A_NAME = 5
 
 def summarise(
     program: Program, sources: Mapping[Kernel, str], record: GraphRecord
-) -> dict[Kernel, str]:
-    """Fills in the record, and gives the name of each kernel."""
-    names, nodes = {}, fused_nodes(program)
+) -> tuple[Summary, dict[Kernel, str]]:
+    """With the name of each kernel, which is numbered after those that the record has."""
+    kernels, calls, memory, nodes = dict[Kernel, KernelSummary](), [], [], fused_nodes(program)
     for step, live in zip(program.steps, _live_bytes(program), strict=True):
         if isinstance(step, Extern):
             call, name = step.call, step.call.origin.operator
-            (record.library_calls if call.is_library else record.fallbacks).append(name)
-            reason = "" if call.is_library else call.reason
-            record.calls.append((name, Remark(call.origin.line, reason)))
+            reason = None if call.is_library else call.reason
+            calls.append(CallSummary(name, call.origin.line, reason))
         else:
-            label = f"weft_{record.number}_{len(record.kernels)}"
-            record.kernels.append(_summary(step, nodes[step], label, sources[step]))
-            names[step] = name = record.kernels[-1].name
-        record.memory.append((name, live))
+            label = f"weft_{record.number}_{len(record.kernels) + len(kernels)}"
+            kernels[step] = _summary(step, nodes[step], label, sources[step])
+            name = kernels[step].name
+        memory.append((name, live))
     saved = {view.buffer for view in program.outputs[len(program.outputs) - program.saved :]}
-    record.saved_bytes += sum(ix.hint(buffer.bytes) for buffer in saved)
-    return names
+    saved_bytes = sum(ix.hint(buffer.bytes) for buffer in saved)
+    summary = Summary(tuple(kernels.values()), tuple(calls), tuple(memory), saved_bytes)
+    return summary, {kernel: each.name for kernel, each in kernels.items()}
 
 
 def fused_nodes(program: Program) -> dict[Kernel, list[Node]]:

@@ -1,11 +1,8 @@
-"""Gives each nest of a kernel one loop for tiles to cut, finds its scratch, and sizes its tiles."""
+"""Gives each nest of a kernel one loop for tiles to cut, and finds its scratch."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -40,13 +37,13 @@ def _tiled(kernel: Kernel, private: set[Buffer], machine: Machine) -> Kernel:
                 local.remove(place.buffer)
     scratch = {buffer: buffer for buffer in kernel.buffers if buffer in local}
     if kernel.columns is not None:
-        width = _block_limits(kernel, machine).most_columns
+        width = block_limits(kernel, machine).most_columns
         scratch = {buffer: replace(buffer, size=kernel.rows * width) for buffer in scratch}
         nests = tuple(_in_narrow_rows(nest, scratch, width) for nest in nests)
     return replace(kernel, nests=nests, scratch=tuple(scratch.values()))
 
 
-def _block_limits(kernel: Kernel, machine: Machine) -> TileLimits:
+def block_limits(kernel: Kernel, machine: Machine) -> TileLimits:
     """Those of the nest that makes tiles cut the kernel's columns."""
     return machine.tile_limits(next(n for n in kernel.nests if n.tiled_columns is not None))
 
@@ -86,87 +83,7 @@ def _in_narrow_rows(nest: Nest, scratch: dict[Buffer, Buffer], width: int) -> Ne
     return nest.rewritten(ex.Rewriter(rule=rule))
 
 
-class Tiling(NamedTuple):
-    """A task is what one thread takes at a time: `task_rows` rows, in tiles."""
-
-    rows: int
-    columns: int
-    task_rows: int
-    tile_rows: int
-    tile_columns: int
-    row_tasks: int
-    is_parallel: bool
-
-
-def _even_pieces(length: int, most: int, quantum: int, multiple: int) -> int:
-    """A size near `most` that cuts `length` into a multiple of `multiple` pieces, nearly equal."""
-    count = math.ceil(length / max(most, 1) / multiple) * multiple
-    size = math.ceil(length / max(count, 1))
-    rounded = math.ceil(size / quantum) * quantum
-    return max(rounded if 8 * (rounded - size) <= size or count > 4 * multiple else size, 1)
-
-
-class TileSizer:
-    """What is known of a kernel before its sizes are, so that a new size costs little."""
-
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
-        self._kernel, self._machine = kernel, machine
-        self._is_split = any(nest.is_split for nest in kernel.nests)
-        self._limits = [(machine.tile_limits(nest), nest.tiled_extent) for nest in kernel.nests]
-        self._streamed = max(
-            (
-                ix.total(
-                    b.bytes for b in {at.buffer for at, _ in n.accesses() if slices(n, at) != 1}
-                )
-                for n in kernel.nests
-            ),
-            key=ix.hint,
-        )
-        self._steps = [
-            (machine.cycles_per_step(nest), ix.product(nest.extents)) for nest in kernel.nests
-        ]
-
-    def __call__(self, size: Callable[[Size], int]) -> Tiling:
-        kernel, machine = self._kernel, self._machine
-        rows = size(kernel.rows)
-        is_parallel = machine.is_worth_threads(sum(cost * size(n) for cost, n in self._steps))
-        threads = machine.threads if is_parallel else 1
-        if kernel.columns is not None:
-            return self._blocks(rows, size(kernel.columns), threads)
-        if all(nest.owner for nest in kernel.nests):
-            # Each task walks every step, so more tasks are more work.
-            share = max(math.ceil(rows / threads), 1)
-            return Tiling(rows, 1, share, share, 1, threads, is_parallel)
-        most, quantum = self._row_limits(size, max(rows, 1))
-        if self._is_split:
-            tasks = machine.threads  # Each has its slice of the partial results.
-            share = math.ceil(rows / tasks)
-            return Tiling(
-                rows, 1, share, _even_pieces(share, most, quantum, 1), 1, tasks, is_parallel
-            )
-        height = _even_pieces(rows, most, quantum, threads)
-        return Tiling(rows, 1, height, height, 1, math.ceil(rows / height), is_parallel)
-
-    def _row_limits(self, size: Callable[[Size], int], rows: int) -> tuple[int, int]:
-        """The most rows in a tile, and the number that they should be a multiple of."""
-        least = quantum = 1
-        for limits, extent in self._limits:
-            steps = max(size(extent), 1)
-            least = max(least, math.ceil(limits.least_rows * rows / steps))
-            quantum = max(quantum, math.ceil(limits.row_multiple * rows / steps))
-        asked = [limits.cache_bytes for limits, _ in self._limits if limits.cache_bytes]
-        budget = min(asked, default=2 * self._machine.l1_bytes)
-        fitting = budget * rows // max(size(self._streamed), 1)
-        return max(round(max(fitting, least) * self._kernel.stretch[0]), quantum), quantum
-
-    def _blocks(self, rows: int, columns: int, threads: int) -> Tiling:
-        limits, (taller, wider) = _block_limits(self._kernel, self._machine), self._kernel.stretch
-        most_rows = round(limits.most_rows * taller)
-        most_columns = round(limits.most_columns * min(wider, 1))
-        height = _even_pieces(rows, most_rows, limits.row_multiple, 1)
-        row_tasks = math.ceil(rows / height)
-        multiple = threads // math.gcd(threads, max(row_tasks, 1))
-        if columns < multiple * limits.column_multiple:
-            height, multiple = _even_pieces(rows, most_rows, limits.row_multiple, threads), 1
-        width = _even_pieces(columns, most_columns, limits.column_multiple, multiple)
-        return Tiling(rows, columns, height, height, width, math.ceil(rows / height), threads > 1)
+def streamed_bytes(kernel: Kernel) -> Size:
+    """The most memory that one of its nests walks through along with the rows."""
+    walked = ({at.buffer for at, _ in n.accesses() if slices(n, at) != 1} for n in kernel.nests)
+    return max((ix.total(buffer.bytes for buffer in each) for each in walked), key=ix.hint)

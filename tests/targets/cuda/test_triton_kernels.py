@@ -12,8 +12,8 @@ from torch.testing import assert_close
 
 import torchweft as weft
 from torchweft.core import drivers
-from torchweft.runtime import launch
-from torchweft.runtime.bench import GpuBench
+from torchweft.targets.cuda import launch
+from torchweft.targets.cuda.target import GpuBench
 
 pytestmark = pytest.mark.usefixtures("device")
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan, 1e-40, 3e38]

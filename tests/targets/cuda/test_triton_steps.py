@@ -108,6 +108,21 @@ def test_grad_scaler_skips_an_overflowed_update_and_follows_its_schedule(device,
     assert_close(*(train_with_scaler(device, compiled, fused=fused) for compiled in (True, False)))
 
 
+def test_saving_a_step_of_gpu_kernels_is_refused(device, tmp_path):
+    net = nn.Linear(3, 2)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def step(x):
+        net(x).tanh().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    compiled = weft.compile_step(step, net, optimizer)
+    compiled(torch.randn(4, 3))
+    with pytest.raises(weft.SavedStepError, match="state_dict"):
+        compiled.save(tmp_path / "step")
+
+
 def test_grad_scaler_on_the_cpu_target():
     assert_close(train_with_scaler("cpu", True), train_with_scaler("cpu", False))
 

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import Tensor
 
+from torchweft import pipeline
 from torchweft.core.errors import Unsavable
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import first_spelling
@@ -22,11 +23,9 @@ from torchweft.frontend.tape.modes import clean_slate
 from torchweft.frontend.tape.program import Call, Program
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tape.symbols import Symbols
-from torchweft.graph.rematerialise import rematerialise
-from torchweft.ir.loops import Extern
 from torchweft.lowering.sizes import Sizes
-from torchweft.pipeline import Handover, compile_graph
-from torchweft.targets.machines import LocalMachines
+from torchweft.targets.registry import Targets
+from torchweft.targets.target import Use
 
 
 class SavedProgram(Program):
@@ -48,18 +47,12 @@ class SavedProgram(Program):
         with clean_slate(), torch.enable_grad():
             super().__init__(call, options, Compilation("it is saved", line=tape.last.line))
             self.executable = self.function.executable
-            steps = self.executable.program.steps
-            if any(isinstance(step, Extern) and step.call.is_library for step in steps):
-                sizes = Sizes(self.scalars.shape_env)
-                graph = rematerialise(
-                    self.function.joint.graph,
-                    sizes,
-                    options.memory_budget,
-                    LocalMachines.of(options),
-                )
-                self.executable = compile_graph(
-                    graph, sizes, Handover(), options, GraphRecord(), uses_libraries=False
-                )
+            if any(x.reason is None for x in self.executable.plan.summary.calls):  # A library's.
+                sizes, record = Sizes(self.scalars.shape_env), GraphRecord()
+                targets = Targets.local(options, Use(is_standalone=True))
+                graph = pipeline.prepare_step(self.function.joint.graph, targets, options, sizes)
+                plan = pipeline.compile(graph, targets, options, sizes, record)
+                self.executable = pipeline.load(plan, record)
         if (values := self.bind(call, [*itertools.chain(*numbers)])) is None:
             raise Unsavable("its program does not serve the state that it was made for")
         self.values = values

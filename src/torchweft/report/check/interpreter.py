@@ -14,9 +14,8 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
 from torchweft.core import graph as aten_graph
-from torchweft.core.graph import TensorType
+from torchweft.core.graph import TensorType, with_strides
 from torchweft.core.symbolic import SEED, Values, evaluator
-from torchweft.lowering.calls import with_strides
 from torchweft.report.check import references
 
 

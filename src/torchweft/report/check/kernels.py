@@ -28,6 +28,7 @@ from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding, Phase
 from torchweft.runtime.executable import Executable
 from torchweft.schedule.summary import fused_nodes
+from torchweft.targets.planner import Scheduled
 
 
 def has_nan(value: Any) -> bool:
@@ -75,31 +76,31 @@ class Inspection:
         executable: Executable,
         inputs: Sequence[Any],
         values: Values,
-        slab: Tensor | None,
+        activations: Tensor | None,
     ) -> Any:
-        graph = executable.graph
-        assert graph is not None
+        scheduled = record.scheduled[executable.plan]
+        graph = scheduled.graph
         with torch.no_grad(), private.disable_autocast():
-            probed = Probed(executable, graph, inputs, values, slab)
+            probed = Probed(scheduled, inputs, values, activations)
             phases = _phases(graph, self._updating_lines)
             phase_of = (lambda node: "backward") if is_backward else phases
-            audit = _Audit(graph, probed, self._list(executable, record, phase_of), phase_of)
+            audit = _Audit(graph, probed, self._list(scheduled, record, phase_of), phase_of)
             self.divergence = self.divergence or audit.divergence()
             self.nan = self.nan or audit.nan()
         self.draws.note(graph, probed.values)
         self.programs += 1
         self.values += len(probed.stored)
-        return executable.run(inputs, values, slab)
+        return executable.run(inputs, values, activations)
 
     def _list(
-        self, executable: Executable, record: GraphRecord, phase_of: Callable[[Node], Any]
+        self, scheduled: Scheduled, record: GraphRecord, phase_of: Callable[[Node], Any]
     ) -> dict[int, KernelSummary]:
         """Notes the program's kernels, and gives them by their positions among its steps."""
         by_name, kernels = {kernel.name: kernel for kernel in record.kernels}, {}
-        nodes = fused_nodes(executable.program)
-        for at, step in enumerate(executable.program.steps):
+        nodes = fused_nodes(scheduled.program)
+        for at, step in enumerate(scheduled.program.steps):
             if isinstance(step, Kernel):
-                kernels[at] = kernel = by_name[executable.code.names[step]]
+                kernels[at] = kernel = by_name[scheduled.labels[step]]
                 self.kernels[kernel] = None
                 for node in nodes[step]:
                     self.first_kernels.setdefault((node.meta["line"], phase_of(node)), kernel)

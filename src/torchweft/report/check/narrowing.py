@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map
 
+from torchweft import pipeline
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import Attending, TensorType
@@ -19,7 +20,7 @@ from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord
 from torchweft.core.symbolic import Values, evaluator
 from torchweft.lowering.sizes import Sizes
-from torchweft.pipeline import Handover, compile_graph
+from torchweft.targets.registry import Targets, load
 
 
 class Excerpt:
@@ -42,7 +43,8 @@ class Excerpt:
         """The node that each output stands for."""
         graph.output([copies[node] for node in self.originals])
         sizes = Sizes(private.ShapeEnv())
-        self.executable = compile_graph(graph, sizes, Handover(), Options(), GraphRecord())
+        plan = pipeline.compile(graph, Targets.local(), Options(), sizes, GraphRecord())
+        self.executable = load(plan)
 
     def _concrete(self, value: Any) -> Any:
         def at(numbers: Any) -> Any:

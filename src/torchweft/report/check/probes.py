@@ -8,18 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.utils._pytree import tree_map, tree_map_only
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values
 from torchweft.ir import index as ix
-from torchweft.ir.buffer import Buffer
+from torchweft.ir import plan
 from torchweft.ir.loops import Extern, Kernel, View
-from torchweft.lowering.calls import Invoker
-from torchweft.runtime.executable import Executable
-from torchweft.runtime.registers import RegisterFile
+from torchweft.lowering.calls import operands_of
+from torchweft.runtime.calls import load_call
+from torchweft.runtime.frame import Action, Frame, Loader, StepLoaders
+from torchweft.targets.planner import Scheduled, make_plan
+from torchweft.targets.registry import load
 
 
 class Probed:
@@ -27,14 +29,13 @@ class Probed:
 
     def __init__(
         self,
-        executable: Executable,
-        graph: Graph,
+        scheduled: Scheduled,
         inputs: Sequence[Any],
         values: Values,
-        slab: Tensor | None,
+        activations: Tensor | None,
     ) -> None:
-        program, self.values = executable.program, dict(values)
-        self._executable, self._graph = executable, graph
+        program, self.values = scheduled.program, dict(values)
+        self._program, self._graph = program, scheduled.graph
         self._last_writers = {
             store.target.buffer: at
             for at, step in enumerate(program.steps)
@@ -43,7 +44,7 @@ class Probed:
             for store in nest.stores
             if store.target.buffer not in step.scratch
         }
-        self.given: dict[Node, Any] = self._inputs(inputs, slab)
+        self.given: dict[Node, Any] = {}
         """The values of the inputs, and of the calls to PyTorch."""
         views = self._views()
         self.positions = {node: self._last_writers[view.buffer] for node, view in views.items()}
@@ -51,44 +52,39 @@ class Probed:
 
         buffers = dict.fromkeys(view.buffer for view in views.values())
         whole = [View(buffer, (buffer.size,), (1,)) for buffer in buffers]
-        steps = [self._heard(x) if isinstance(x, Extern) else x for x in program.steps]
-        wider = replace(program, steps=tuple(steps), outputs=(*whole, *views.values()), saved=0)
-        run = Executable(wider, executable.code, executable.machine, executable.packed_inputs).run
-        copies = [
-            aten_graph.exact_copy(x) if buffer in self._last_writers else x
-            for buffer, x in zip(self._unpacked(), inputs, strict=True)
-        ]
+        arriving = [*zip(aten_graph.placeholders(self._graph), program.inputs, strict=True)]
+        packed = dict(arriving[n] for n in scheduled.packed_inputs)
+        copies = []
+        for (node, view), x in zip(
+            (x for x in arriving if x[0] not in packed), inputs, strict=True
+        ):
+            self.given[node] = tree_map_only(Tensor, Tensor.detach, x)
+            copies.append(aten_graph.exact_copy(x) if view.buffer in self._last_writers else x)
+        wider = replace(program, outputs=(*whole, *views.values(), *packed.values()), saved=0)
+        called = (step.call.origin.node for step in self._calls())
+        listening: StepLoaders = {
+            plan.Call: lambda call, loader: self._heard(call, loader, next(called))
+        }
+        run = load(make_plan(replace(scheduled, program=wider)), listening).run
         gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
         with torch.random.fork_rng(gpus):
-            outputs = run(copies, self.values, slab)[0]
-        self.stored: dict[Node, Tensor] = dict(zip(views, outputs[len(whole) :], strict=True))
+            outputs = iter(run(copies, self.values, activations)[0][len(whole) :])
+        self.stored: dict[Node, Tensor] = {node: next(outputs) for node in views}
+        self.given.update(zip(packed, outputs, strict=True))
 
-    def _unpacked(self) -> list[Buffer]:
-        packed = set(self._executable.packed_inputs)
-        return [x.buffer for n, x in enumerate(self._executable.program.inputs) if n not in packed]
-
-    def _inputs(self, inputs: Sequence[Any], slab: Tensor | None) -> dict[Node, Any]:
-        views = self._executable.program.inputs
-        file = RegisterFile([[views[n].buffer for n in self._executable.packed_inputs]], (), ())
-        tensors = dict(zip(self._unpacked(), inputs, strict=True))
-        return {
-            node: tree_map_only(Tensor, Tensor.detach, tensors[view.buffer])
-            if view.buffer in tensors
-            else file.reader(view)([slab], self.values)
-            for node, view in zip(aten_graph.placeholders(self._graph), views, strict=True)
-        }
+    def _calls(self) -> list[Extern]:
+        return [x for x in self._program.steps if isinstance(x, Extern) and not x.call.transfer]
 
     def _views(self) -> dict[Node, View]:
         """An input's buffer ends up with what is written back, whatever it held on the way."""
-        program, graph = self._executable.program, self._graph
+        program, graph = self._program, self._graph
         views = {
             node: view
-            for node, view in self._executable.probes.items()
+            for node, view in program.probes().items()
             if all(map(ix.is_nonnegative, view.strides))  # No tensor can run backwards.
         }
-        for step in program.steps:
-            if isinstance(step, Extern) and isinstance(step.call.invoke, Invoker):
-                views.update(zip(step.call.invoke.operands, step.operands, strict=True))
+        for step in self._calls():
+            views.update(zip(operands_of(step.call.origin.node), step.operands, strict=True))
         views.update(zip(aten_graph.outputs(graph), program.outputs, strict=True))
         inputs = dict(zip(aten_graph.placeholders(graph), program.inputs, strict=True))
         overwritten = {view.buffer for view in program.inputs}
@@ -97,16 +93,15 @@ class Probed:
             views[node] = inputs[node.args[0]]
         return {node: view for node, view in views.items() if view.buffer in self._last_writers}
 
-    def _heard(self, step: Extern) -> Extern:
-        node = step.call.origin.node
+    def _heard(self, call: plan.Call, loader: Loader, node: Node) -> Action:
+        plain = load_call(call, loader)
 
-        def invoke(values: Values, *operands: Any) -> list[Any]:
-            results = step.call.invoke(values, *operands)
-            copies = (result.clone() for result in results)
+        def run(frame: Frame, values: Values) -> None:
+            plain(frame, values)
+            copies = (frame[result.view.buffer].clone() for result in call.results)
             self.given[node] = tree_map(
                 lambda kind: next(copies) if isinstance(kind, TensorType) else None,
                 node.meta["type"],
             )
-            return results
 
-        return replace(step, call=replace(step.call, invoke=invoke))
+        return run

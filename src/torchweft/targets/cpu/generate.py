@@ -1,31 +1,24 @@
-"""A program's kernels as one loaded library."""
+"""Kernels as C functions, and those as translation units."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
-from torchweft.core.devices import uses_triton
-from torchweft.ir.loops import Kernel, Microkernel, Nest, Program
-from torchweft.runtime.plan import NestFunction
-from torchweft.runtime.processor import Processor
-from torchweft.runtime.toolchain import build_library
+from torchweft.ir.loops import Kernel, Microkernel, Nest
 from torchweft.targets.cpu.microkernels import ROUTINES
 from torchweft.targets.cpu.nests import write_nest
+from torchweft.targets.cpu.signature import NestFunction
 
-SUPPORT = Path(__file__).parent / "support"
 # Enough source to outweigh a compiler's start, and little enough to spread over the cores.
 _UNIT_CHARACTERS = 12_000
 
 
-def write_functions(program: Program, lanes: int) -> dict[Nest, NestFunction]:
+def write_functions(kernels: Iterable[Kernel], lanes: int) -> dict[Nest, NestFunction]:
     def write(nest: Nest, kernel: Kernel) -> NestFunction:
         if isinstance(nest, Microkernel):
             return ROUTINES[type(nest)].write(nest)
         return write_nest(nest, kernel.columns is not None, lanes)
 
-    kernels = [s for s in program.steps if isinstance(s, Kernel) and not uses_triton(s.device)]
     return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
 
 
@@ -43,8 +36,3 @@ def translation_units(functions: Mapping[Nest, NestFunction]) -> tuple[list[str]
     called = [nest for nest in functions if isinstance(nest, Microkernel)]
     routines = sorted({unit for nest in called for unit in ROUTINES[type(nest)].units(nest)})
     return [source_of(unit) for unit in units], routines
-
-
-def build(functions: Mapping[Nest, NestFunction], processor: Processor) -> ctypes.CDLL:
-    units, routines = translation_units(functions)
-    return build_library(units, ['#include "launch.c"', *routines], SUPPORT, processor)

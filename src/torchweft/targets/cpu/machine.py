@@ -31,6 +31,8 @@ class Cpu(Machine):
     cycles_per_byte = 0.12
     small_cycles = 18_000
     recompute_allowance = 4
+    serial_cycles = 3 * launch_cycles
+    """A kernel with no more work than this runs on one thread."""
 
     @classmethod
     def of(cls, processor: Processor, options: Options, uses_libraries: bool = True) -> Cpu:
@@ -63,7 +65,7 @@ class Cpu(Machine):
         return is_long and (rows_are_folded or results < self.threads)
 
     def is_worth_threads(self, cycles: float) -> bool:
-        return self.threads > 1 and cycles > 3 * self.launch_cycles
+        return self.threads > 1 and cycles > self.serial_cycles
 
     def cycles_per_step(self, nest: Nest) -> float:
         if isinstance(nest, Microkernel):

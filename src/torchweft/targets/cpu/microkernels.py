@@ -16,8 +16,7 @@ from torchweft.ir.machine import Machine, TileLimits
 from torchweft.ir.microkernels import PANEL, Attention, Blocking, Matmul, Pack
 from torchweft.ir.mixed_radix import Digit, mixed_radix_digits
 from torchweft.ir.stages import ATTENTION_AXES
-from torchweft.runtime.plan import NestFunction
-from torchweft.targets.cpu.signature import Signature, block
+from torchweft.targets.cpu.signature import NestFunction, Signature, block
 from torchweft.targets.cpu.values import ValueWriter
 
 _GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}

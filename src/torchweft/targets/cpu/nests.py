@@ -8,8 +8,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.loops import Fold, Nest, Running, Scatter, identity
-from torchweft.runtime.plan import NestFunction
-from torchweft.targets.cpu.signature import Signature, block
+from torchweft.targets.cpu.signature import NestFunction, Signature, block
 from torchweft.targets.cpu.values import FULL, Item, ValueWriter, literal
 
 # A float32 sum moves into a float64 total after this many terms in each lane.

@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from torchweft.ir import index as ix
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.expr import Fault
-from torchweft.runtime.plan import NestFunction
 from torchweft.targets.signature import Arguments
+
+
+@dataclass(frozen=True)
+class NestFunction:
+    """A nest in C. It takes an address for each buffer and offset in `pointers`, then `sizes`."""
+
+    name: str
+    source: str
+    pointers: tuple[tuple[Buffer, ix.Size], ...]
+    sizes: tuple[ix.Size, ...]
+    faults: tuple[Fault, ...]
 
 
 class Signature(Arguments):

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from torchweft.core.devices import uses_triton
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import Dependences
-from torchweft.ir.index import Index
+from torchweft.ir.expr import Fault
+from torchweft.ir.index import Index, Size
 from torchweft.ir.loops import Kernel, Program
-from torchweft.runtime.launch import TileFunction
 from torchweft.targets.cuda.blocks import Layout, lay_out
 from torchweft.targets.cuda.kernels import write_body
 from torchweft.targets.cuda.machine import GPU
@@ -27,10 +26,37 @@ import triton.language as tl
 from torchweft.targets.cuda.support import functions as weft
 from torchweft.targets.cuda.support.intrinsics import libdevice, to_bfloat16
 """
+# A launch's arguments must fit in 4 KiB.
+_MOST_ARGUMENTS = 256
+_MOST_MEMBERS = 32
 
 
-def write_functions(program: Program) -> dict[Kernel, TileFunction]:
-    kernels = [s for s in program.steps if isinstance(s, Kernel) and uses_triton(s.device)]
+@dataclass(frozen=True)
+class TileFunction:
+    """A kernel in Triton. `source(n)` is the module of a function that serves `n` like it.
+
+    That takes the table if it is used, then for all its members their `buffers`, their `sizes`,
+    and their first program with their slots in the table; and last, whether to index in 64 bits.
+    """
+
+    name: str
+    source: Callable[[int], str]
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
+    scalars: tuple[Buffer, ...]
+    faults: tuple[Fault, ...]
+    uses_table: bool
+    programs: Size
+    warps: int
+    indices: tuple[Index, ...]
+
+    @property
+    def most_members(self) -> int:
+        arguments = len(self.buffers) + len(self.sizes) + len(self.scalars) + 2
+        return min(_MOST_ARGUMENTS // arguments, _MOST_MEMBERS)
+
+
+def write_functions(kernels: Sequence[Kernel], program: Program) -> dict[Kernel, TileFunction]:
     can_fault = any(kernel.can_fault for kernel in kernels)
     # The host hears of a fault late, and a step that raises must leave its inputs as they were.
     protected = {view.buffer for view in program.inputs if can_fault}

@@ -1,5 +1,5 @@
 // Runs a plan: kernels in order, each as tasks that threads take, each task as tiles of nests.
-// The tables come from runtime/plan.py, whose field order is that of the structures here.
+// The tables come from tables.py, whose field order is that of the structures here.
 #include "launch.h"
 
 // bases[slot] + offset, moved to the part of a buffer that belongs to a thread, a task or a tile.

@@ -13,12 +13,13 @@ from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Extern, Kernel, View
 from torchweft.lowering.values import TORCH_TYPES
-from torchweft.runtime.executable import Executable
+from torchweft.targets.planner import Scheduled, make_plan
+from torchweft.targets.registry import load
 
 
-def rehearsal(executable: Executable) -> Callable[[], Any] | None:
+def dry_run(scheduled: Scheduled) -> Callable[[], Any] | None:
     """None where the kernels cannot run at their compiled sizes, or refuse the data."""
-    program = executable.program
+    program = scheduled.program
     kernels = [step for step in program.steps if isinstance(step, Kernel)]
     if not kernels or (values := _values(kernels)) is None:
         return None
@@ -32,11 +33,11 @@ def rehearsal(executable: Executable) -> Callable[[], Any] | None:
         outputs=tuple(view for view in program.outputs if view.buffer in used),
         saved=0,
     )
-    run = Executable(alone, executable.code, executable.machine, ()).run
+    run = load(make_plan(replace(scheduled, program=alone, packed_inputs=()))).run
     inputs = [*map(_made_up, given)]
     try:
         run(inputs, values)
-    except (ArithmeticError, IndexError, NameError, RuntimeError):
+    except (ArithmeticError, LookupError, RuntimeError):
         return None
     return lambda: run(inputs, values)
 

@@ -8,20 +8,14 @@ import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from types import MappingProxyType
 from typing import ClassVar
 
 import torch
 
-from torchweft.core import drivers
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Kernel
-from torchweft.ir.machine import Machine
 from torchweft.lowering.values import TORCH_TYPES
-from torchweft.runtime.launch import TileFunction, launch_numbers, load_function
-from torchweft.runtime.plan import ARENA, Code, Planner, entry_point
-from torchweft.schedule.tiles import TileSizer
 
 Stretch = tuple[float, float]
 _ROUNDS = {1: 5, 2: 9}
@@ -29,16 +23,16 @@ _ROUNDS = {1: 5, 2: 9}
 _MARGIN = 0.96
 
 
-class _Bench(ABC):
+class Bench(ABC):
     """One kernel, with memory of its own for everything that it touches."""
 
     _STRETCHES: ClassVar[Mapping[int, tuple[tuple[float, ...], tuple[float, ...]]]]
 
-    def __init__(self, kernel: Kernel, machine: Machine) -> None:
-        self._kernel, self._machine = kernel, machine
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
         generator = torch.Generator().manual_seed(0)
         kept = [buffer for buffer in kernel.buffers if buffer not in kernel.scratch]
-        self._memory = {b: _made_up(b, generator).to(kernel.device) for b in kept}
+        self._memory = {b: made_up(b, generator).to(kernel.device) for b in kept}
         self._before = {b: self._memory[b].clone() for b in kept if b in kernel.written}
 
     @abstractmethod
@@ -82,68 +76,7 @@ class _Bench(ABC):
         return None if launch() else [self._memory[buffer].clone() for buffer in self._before]
 
 
-class HostBench(_Bench):
-    """Stretches a tile's height and width. They are arguments, so nothing is compiled."""
-
-    _STRETCHES = MappingProxyType(
-        {1: ((0.5, 2), (0.5,)), 2: ((0.25, 0.5, 0.75, 1.5, 2, 4), (0.25, 0.5, 0.75))}
-    )
-
-    def __init__(self, kernel: Kernel, machine: Machine, code: Code) -> None:
-        super().__init__(kernel, machine)
-        self._code, self._arenas = code, list[torch.Tensor]()
-
-    def _schedule(self, kernel: Kernel) -> Hashable:
-        return TileSizer(kernel, self._machine)(ix.hint)
-
-    def _launcher(self, kernel: Kernel) -> Callable[[], object]:
-        places = {buffer: (slot, 0) for slot, buffer in enumerate(self._memory, ARENA + 1)}
-        plan = Planner([kernel], self._code, set(places), self._machine)(ix.hint, places)
-        arena = torch.zeros(plan.arena_bytes, dtype=torch.uint8, device="cpu")
-        addresses = [0] * ARENA + [x.data_ptr() for x in (arena, *self._memory.values())]
-        bases, run = torch.tensor(addresses, device="cpu"), entry_point(self._code.library)
-        self._arenas.append(arena)
-        return lambda: run(plan.address, bases.data_ptr(), 0, 1)
-
-
-class GpuBench(_Bench):
-    """Stretches the elements of a block and its warps."""
-
-    _STRETCHES = MappingProxyType({1: ((0.5, 2), (0.5,)), 2: ((0.25, 0.5, 2, 4), (0.25, 0.5, 2))})
-
-    def __init__(
-        self, kernel: Kernel, machine: Machine, write: Callable[[Kernel], TileFunction]
-    ) -> None:
-        super().__init__(kernel, machine)
-        self._write, self._driver = write, drivers.for_device(kernel.device)
-        for buffer in kernel.scratch:
-            self._memory[buffer] = _made_up(buffer, torch.Generator()).to(kernel.device)
-
-    def _schedule(self, kernel: Kernel) -> Hashable:
-        return self._write(kernel).name
-
-    def _launcher(self, kernel: Kernel) -> Callable[[], object]:
-        function = self._write(kernel)
-        scalars = [self._memory[buffer].view(torch.int64) for buffer in function.scalars]
-        faults = torch.zeros(1 + 2 * len(function.faults), dtype=torch.int64, device=kernel.device)
-        table = torch.cat([faults, *scalars])
-        slots = [*range(len(faults), len(table)), *[1] * bool(function.faults)]
-        programs, numbers = launch_numbers([function], [slots], ix.hint)
-        tensors = [table] * function.uses_table + [self._memory[b] for b in function.buffers]
-        loaded = load_function(function.name, function.source(1))
-
-        def launch() -> None:
-            with self._driver.current():
-                self._driver.launch(loaded, programs, function.warps, [*tensors, *numbers])
-
-        return launch
-
-    def _seconds(self, launch: Callable[[], object]) -> float:
-        with self._driver.current():
-            return self._driver.seconds(launch)
-
-
-def _made_up(buffer: Buffer, generator: torch.Generator) -> torch.Tensor:
+def made_up(buffer: Buffer, generator: torch.Generator) -> torch.Tensor:
     """Small positive numbers keep roots and logarithms finite, and zero is an index anywhere."""
     size, dtype = ix.hint(buffer.size), TORCH_TYPES[buffer.dtype]
     if not buffer.dtype.is_float:

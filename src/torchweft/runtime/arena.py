@@ -5,7 +5,6 @@ from __future__ import annotations
 from bisect import insort
 from collections.abc import Callable, Sequence
 
-from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import live_ranges
 
 ALIGNMENT = 64
@@ -18,17 +17,17 @@ def aligned(size: int) -> int:
 class Lifetimes:
     """When each buffer is first and last used, given the buffers that each step uses."""
 
-    def __init__(self, steps: Sequence[Sequence[Buffer]]) -> None:
-        self._born: list[list[Buffer]] = [[] for _ in steps]
-        self._dead: list[list[Buffer]] = [[] for _ in steps]
+    def __init__(self, steps: Sequence[Sequence[int]]) -> None:
+        self._born: list[list[int]] = [[] for _ in steps]
+        self._dead: list[list[int]] = [[] for _ in steps]
         for buffer, (first, last) in live_ranges(steps).items():
             self._born[first].append(buffer)
             self._dead[last].append(buffer)
 
-    def place(self, bytes_of: Callable[[Buffer], int]) -> tuple[dict[Buffer, int], int]:
+    def place(self, bytes_of: Callable[[int], int]) -> tuple[dict[int, int], int]:
         """The offset of each buffer, and the size of the arena. Each takes the tightest gap."""
-        offsets: dict[Buffer, int] = {}
-        sizes: dict[Buffer, int] = {}
+        offsets: dict[int, int] = {}
+        sizes: dict[int, int] = {}
         gaps = _Gaps()
         for born, dead in zip(self._born, self._dead, strict=True):
             sizes.update((buffer, max(aligned(bytes_of(buffer)), ALIGNMENT)) for buffer in born)

@@ -3,49 +3,34 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 from tqdm import tqdm
 
-from torchweft.core import drivers
 from torchweft.ir import index as ix
 from torchweft.ir.loops import Kernel, Program
-from torchweft.ir.machine import Machine, Machines
-from torchweft.runtime.bench import GpuBench, HostBench, Stretch
+from torchweft.ir.machine import Machines
 from torchweft.runtime.cache import digest, open_cache
-from torchweft.runtime.launch import TileFunction
-from torchweft.runtime.plan import Code
-from torchweft.runtime.processor import host_processor
+from torchweft.targets.bench import Stretch
+from torchweft.targets.target import Code
 
 # A heavy kernel takes at least this share of its program, with those that are the same as it.
 _HEAVY_SHARE = 0.01
 
 
-def tune(
-    program: Program,
-    code: Code,
-    machine: Machine,
-    machines: Machines,
-    level: int,
-    write_for_gpu: Callable[[Kernel], TileFunction],
-) -> Program:
+def tune(program: Program, code: Mapping[Kernel, Code], machines: Machines, level: int) -> Program:
     def key_of(kernel: Kernel) -> str:
-        if function := code.tile_functions.get(kernel):
-            where, texts = drivers.for_device(kernel.device).name(), [function.name]
-        else:
-            where, texts = repr(host_processor()), [code.functions[n].name for n in kernel.nests]
         shapes = [[*map(ix.hint, nest.extents)] for nest in kernel.nests]
-        return digest("tuning", level, where, machine, ix.hint(kernel.rows), texts, shapes)
+        machine, rows = machines(kernel.device), ix.hint(kernel.rows)
+        return digest("tuning", level, code[kernel].identity(kernel), machine, rows, shapes)
 
     def best(kernel: Kernel) -> Stretch:
-        if kernel in code.tile_functions:
-            return GpuBench(kernel, machine, write_for_gpu).best(level)
-        return HostBench(kernel, machine, code).best(level)
+        return code[kernel].bench(kernel).best(level)
 
     alike: dict[str, list[Kernel]] = {}
-    for kernel in (step for step in program.steps if isinstance(step, Kernel)):
+    for kernel in code:
         alike.setdefault(key_of(kernel), []).append(kernel)
     costs = {key: machines(kernels[0].device) for key, kernels in alike.items()}
     cycles = {key: sum(map(costs[key].cycles, kernels[0].nests)) for key, kernels in alike.items()}

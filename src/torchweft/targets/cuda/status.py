@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from torchweft.core.drivers import Driver
-from torchweft.core.symbolic import Values, evaluator
-from torchweft.ir.buffer import Buffer
-from torchweft.ir.expr import Fault
+from torchweft.core.symbolic import Values
+from torchweft.ir import formulas
+from torchweft.ir.plan import Fault, Plan
+from torchweft.runtime.frame import scalar_format
 
 
-class Table:
-    def __init__(self, scalars: Sequence[Buffer], driver: Driver) -> None:
+class StatusTable:
+    def __init__(self, plan: Plan, scalars: Sequence[int], driver: Driver) -> None:
         self.slots = {buffer: slot for slot, buffer in enumerate(scalars, 1)}
         self._driver, self._faults = driver, list[Fault]()
-        self._scalars = evaluator([buffer.host_source for buffer in scalars])
-        kinds = "".join("d" if buffer.dtype.is_float else "q" for buffer in scalars)
-        self._pack = struct.Struct(f"8x{kinds}").pack
+        self._scalars = formulas.evaluator(tuple(plan.buffers[n].value for n in scalars))
+        self._pack = struct.Struct(f"8x{scalar_format(plan, scalars)}").pack
 
     def reserve(self, faults: Sequence[Fault]) -> int:
         """The first word for these faults. Those that are reserved first are reported first."""
@@ -44,4 +44,4 @@ class Table:
         reports = words.tolist()[1 + len(self.slots) :]
         for fault, extent, value in zip(self._faults, reports[::2], reports[1::2], strict=True):
             if extent:
-                raise fault.exception(fault.message.format(value=value, extent=extent - 1))
+                raise fault.error(value, extent - 1)

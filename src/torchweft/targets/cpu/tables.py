@@ -1,0 +1,74 @@
+"""A segment as the tables that `launch.c` walks: where each argument is, at given sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torchweft.ir.plan import Buffer, Segment
+from torchweft.runtime.arena import ALIGNMENT, Lifetimes, aligned
+from torchweft.runtime.frame import SizeOf, bytes_of
+from torchweft.targets.cpu.tiling import choose_tiling
+
+NOTHING, SCALARS, ARENA = range(3)
+Place = tuple[int, int]
+"""A slot in the table of base addresses, and a number of bytes past that base."""
+
+
+@dataclass(frozen=True)
+class Tables:
+    """Each row has the fields of the structure in `launch.c`. A step starts with a name."""
+
+    head: tuple[int, int, int]
+    kernels: list[tuple[int, ...]]
+    steps: list[tuple[str, int, int, int]]
+    arguments: list[tuple[int, ...]]
+    arena_bytes: int
+
+
+def buffers_of(segment: Segment) -> list[int]:
+    nests = (nest for kernel in segment.kernels for nest in kernel.nests)
+    return list(dict.fromkeys(number for nest in nests for number in nest.buffers))
+
+
+def make_tables(
+    segment: Segment, buffers: Sequence[Buffer], outside: Mapping[int, Place], size: SizeOf
+) -> Tables:
+    """The arena holds the status, the buffers that are not `outside`, and then each thread's
+    workspace and scratch."""
+    threads, length = segment.threads, {n: bytes_of(buffers[n], size) for n in buffers_of(segment)}
+    in_arena = [
+        [n for nest in k.nests for n in nest.buffers if n not in outside and n not in k.scratch]
+        for k in segment.kernels
+    ]
+    offsets, end = Lifetimes([[*dict.fromkeys(x)] for x in in_arena]).place(length.__getitem__)
+    places = {n: (ARENA, ALIGNMENT + at) for n, at in offsets.items()} | dict(outside)
+    workspace = ALIGNMENT + end
+    scratch_start, most_scratch = workspace + threads * segment.workspace_bytes, 0
+    kernels: list[tuple[int, ...]] = []
+    steps: list[tuple[str, int, int, int]] = []
+    arguments: list[tuple[int, ...]] = []
+    for kernel in segment.kernels:
+        tiling = choose_tiling(kernel, segment, size)
+        rows = max(tiling.rows, 1)
+        per_row = {n: length[n] // rows for n in kernel.scratch}
+        lifetimes = Lifetimes([[n for n in nest.buffers if n in per_row] for nest in kernel.nests])
+        scratch, per_thread = lifetimes.place(lambda n: per_row[n] * tiling.tile_rows)  # noqa: B023
+        most_scratch = max(most_scratch, per_thread)
+        kernels.append((*tiling[:-1], int(tiling.is_parallel), len(steps), len(kernel.nests)))
+        for nest in kernel.nests:
+            count = len(nest.pointers) + len(nest.sizes)
+            steps.append((nest.function, size(nest.tiled_extent) // rows, len(arguments), count))
+            for n, offset in nest.pointers:
+                width = buffers[n].element_bytes
+                if n in scratch:
+                    at = scratch_start + scratch[n] + size(offset) * width
+                    per_column = width if kernel.blocks else 0
+                    arguments.append((ARENA, at, per_thread, 0, per_row[n], per_column))
+                else:
+                    slot, at = places[n]
+                    per_task = length[n] // threads if n in nest.partial else 0
+                    arguments.append((slot, at + size(offset) * width, 0, per_task, 0, 0))
+            arguments += ((NOTHING, size(value), 0, 0, 0, 0) for value in nest.sizes)
+    head = threads, workspace, segment.workspace_bytes
+    return Tables(head, kernels, steps, arguments, aligned(scratch_start + threads * most_scratch))

@@ -1,0 +1,160 @@
+"""The CPU as a target: each nest is a C function, and a run of kernels is one native call."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Self
+
+import torch
+
+from torchweft.core.options import Options
+from torchweft.ir import index as ix
+from torchweft.ir import plan
+from torchweft.ir.loops import Kernel, Nest, Program, View
+from torchweft.runtime.processor import Processor, host_processor
+from torchweft.schedule.tiles import block_limits, streamed_bytes
+from torchweft.targets.bench import Bench
+from torchweft.targets.buffers import BufferTable, planned_faults
+from torchweft.targets.cpu import generate, library
+from torchweft.targets.cpu.launch import NativeTables, SegmentAction, entry_point
+from torchweft.targets.cpu.machine import Cpu
+from torchweft.targets.cpu.tables import ARENA, NOTHING, buffers_of, make_tables
+from torchweft.targets.cpu.tiling import choose_tiling
+from torchweft.targets.target import Code, Target, Use
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    machine: Cpu
+    processor: Processor
+
+    loaders = MappingProxyType({plan.Segment: SegmentAction})
+
+    @classmethod
+    def local(cls, options: Options, use: Use) -> Self:
+        processor = host_processor()
+        return cls(Cpu.of(processor, options, not use.is_standalone), processor)
+
+    def generate(self, kernels: Sequence[Kernel], program: Program) -> CpuCode:
+        return CpuCode(kernels, self)
+
+
+class CpuCode(Code):
+    def __init__(self, kernels: Sequence[Kernel], target: CpuTarget) -> None:
+        self._machine, self._processor = target.machine, target.processor
+        self._functions = generate.write_functions(kernels, target.machine.lanes)
+
+    def source(self, kernels: Sequence[Kernel]) -> str:
+        return generate.source_of(self._functions[n] for kernel in kernels for n in kernel.nests)
+
+    @functools.cached_property
+    def library(self) -> plan.Library:
+        return library.build(*generate.translation_units(self._functions), self._processor)
+
+    def build(self) -> tuple[plan.Library, ...]:
+        return (self.library,)
+
+    def step(
+        self, kernels: Sequence[Kernel], labels: list[str], table: BufferTable
+    ) -> plan.Segment:
+        machine = self._machine
+        return plan.Segment(
+            self.library.key,
+            machine.threads,
+            machine.serial_cycles,
+            max(machine.workspace_bytes(nest) for kernel in kernels for nest in kernel.nests),
+            tuple(self._kernel(*each, table) for each in zip(kernels, labels, strict=True)),
+        )
+
+    def _kernel(self, kernel: Kernel, label: str, table: BufferTable) -> plan.Kernel:
+        machine, (taller, wider), blocks = self._machine, kernel.stretch, None
+        if kernel.columns is not None:
+            limits = block_limits(kernel, machine)
+            blocks = plan.Blocks(
+                table.size(kernel.columns),
+                round(limits.most_rows * taller),
+                limits.row_multiple,
+                round(limits.most_columns * min(wider, 1)),
+                limits.column_multiple,
+            )
+        asked = filter(None, (machine.tile_limits(nest).cache_bytes for nest in kernel.nests))
+        is_scatter = all(nest.owner for nest in kernel.nests)
+        is_split = any(nest.is_split for nest in kernel.nests)
+        return plan.Kernel(
+            label,
+            nests=tuple(self._nest(nest, table) for nest in kernel.nests),
+            scratch=table.numbers(kernel.scratch),
+            rows=table.size(kernel.rows),
+            cut="destinations" if is_scatter else "terms" if is_split else "rows",
+            streamed_bytes=table.size(streamed_bytes(kernel)),
+            cache_bytes=min(asked, default=2 * machine.l1_bytes),
+            stretch=taller,
+            blocks=blocks,
+        )
+
+    def _nest(self, nest: Nest, table: BufferTable) -> plan.Nest:
+        function, limits = self._functions[nest], self._machine.tile_limits(nest)
+        written = (store.target.buffer for store in nest.stores)
+        return plan.Nest(
+            function.name,
+            pointers=tuple((table.number(b), table.size(at)) for b, at in function.pointers),
+            sizes=table.sizes(function.sizes),
+            buffers=table.numbers(nest.buffers),
+            partial=table.numbers(buffer for buffer in written if buffer.is_partial),
+            faults=planned_faults(function.faults),
+            tiled_extent=table.size(nest.tiled_extent),
+            steps=table.size(ix.product(nest.extents)),
+            cycles_per_step=self._machine.cycles_per_step(nest),
+            least_rows=limits.least_rows,
+            row_multiple=limits.row_multiple,
+        )
+
+    def arena_bytes(self, step: plan.Step, table: BufferTable) -> int:
+        assert isinstance(step, plan.Segment)
+        outside = {
+            n: (NOTHING, 0)
+            for n in buffers_of(step)
+            if n < len(table.tensors) or n in table.packed or table.buffers[n].value
+        }
+        return make_tables(step, table.buffers, outside, table.example).arena_bytes
+
+    def identity(self, kernel: Kernel) -> object:
+        return self._processor, [self._functions[nest].name for nest in kernel.nests]
+
+    def bench(self, kernel: Kernel) -> Bench:
+        return CpuBench(kernel, self)
+
+
+class CpuBench(Bench):
+    """Stretches a tile's height and width. They are arguments, so nothing is compiled."""
+
+    _STRETCHES = MappingProxyType(
+        {1: ((0.5, 2), (0.5,)), 2: ((0.25, 0.5, 0.75, 1.5, 2, 4), (0.25, 0.5, 0.75))}
+    )
+
+    def __init__(self, kernel: Kernel, code: CpuCode) -> None:
+        super().__init__(kernel)
+        self._code, self._library = code, library.load(code.library)
+        self._table = BufferTable(View(buffer, (buffer.size,), (1,)) for buffer in self._memory)
+
+    def _schedule(self, kernel: Kernel) -> Hashable:
+        segment = self._code.step([kernel], [""], self._table)
+        return choose_tiling(segment.kernels[0], segment, self._table.example)
+
+    def _launcher(self, kernel: Kernel) -> Callable[[], object]:
+        table, run = self._table, entry_point(self._library)
+        segment = self._code.step([kernel], [""], table)
+        places = {n: (ARENA + 1 + n, 0) for n in range(len(self._memory))}
+        tables = make_tables(segment, table.buffers, places, table.example)
+        native = NativeTables(tables, self._library)
+        arena = torch.zeros(tables.arena_bytes, dtype=torch.uint8, device="cpu")
+
+        def launch() -> int:
+            bases = [0] * ARENA + [x.data_ptr() for x in (arena, *self._memory.values())]
+            return run(native.address, struct.pack(f"{len(bases)}q", *bases), 0, 1)
+
+        return launch
