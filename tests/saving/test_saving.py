@@ -12,6 +12,7 @@ import random
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import types
 import weakref
@@ -254,17 +255,17 @@ def test_a_schedule_a_counter_and_carried_tensors_go_on(tmp_path):
     def body(job, x):
         job.calls += 1
         hidden, older = job.memory
-        y = job.net(x + hidden - older) * (job.calls // 2 + job.calls % 3) ** 0.5
+        y = job.net(x + hidden - older) * math.sqrt(job.calls // 2 + job.calls % 3)
         job.memory = y.detach().tanh(), hidden
         job.net.last = y.detach().amax()
         loss = update(job, y.sum()).item()
         job.schedule.step()
-        return {"loss": loss, "more": (2 ** (loss / 99), loss > 0, job.calls), "old": older}
+        return {"loss": loss, "more": (math.exp(loss / 99), loss > 0, job.calls), "old": older}
 
     net = nn.PReLU()
     net.register_buffer("last", torch.zeros(()))
     job = make(body, net, calls=0, memory=(torch.zeros(5, 3), torch.ones(5, 3)))
-    job.schedule = optim.lr_scheduler.LinearLR(job.optimizer, 1.0, 0.5, 50)
+    job.schedule = optim.lr_scheduler.CosineAnnealingLR(job.optimizer, 50)
     for _ in range(3):
         job.step(*batch())
     with pytest.warns(UserWarning, match="branches on `.*last_epoch`"):
@@ -289,17 +290,15 @@ def test_a_branch_that_no_later_call_takes_is_not_warned_of(tmp_path):
 def test_numbers_that_are_read_from_tensors_or_made_into_them_go_on(tmp_path):
     def body(job, x):
         job.calls += 1
-        job.level = job.calls // 4  # The next call leaves it as it is.
         total = torch.tensor(0.5)
-        total += (job.net(x) * torch.tensor(job.calls / 3).cos() * job.level).sum()
+        total += (job.net(x) * torch.tensor(job.calls / 3).cos()).sum()
         loss = update(job, total + job.net(F.dropout(torch.randn(3), 0.5 / job.calls)).sum())
         value = float(loss)
-        return {"loss": value, "signs": int(job.signs), "level": job.level}
+        return {"loss": value, "signs": int(job.signs)}
 
-    job = make(body, calls=0, level=0, signs=torch.tensor(3))
+    job = make(body, calls=0, signs=torch.tensor(3))
     job.step(*batch())
-    loaded = goes_on_alike(job, tmp_path, calls=9)
-    assert loaded.named_state()["self.level"] == job.level == 2
+    goes_on_alike(job, tmp_path, calls=9)
 
 
 def test_saving_trains_nothing_and_leaves_no_stand_in(tmp_path):
@@ -325,7 +324,8 @@ def test_arithmetic_in_c_is_pythons(tmp_path):
     def body(x, n):
         integers = n // 7, n % 7, -n // 3, abs(n), n**3, math.floor(x), math.ceil(x), round(x)
         floats = x**2, (x * x) ** 0.3, x / 3, n / 7, x % 0.7, torch.sym_max(x, 0.5), x - n * 0.1
-        return *integers, *floats, x * 0.1 * 3 + 0.7 - 0.2, 2.0**x, x < n
+        calls = math.cos(x), math.log(x * x, 3), int(x), float(n), max(x, 50.0), min(n, 3)
+        return *integers, *floats, x * 0.1 * 3 + 0.7 - 0.2, 2.0**x, x < n, *calls
 
     step = weft.compile_step(body)
     for n in (3, 4, 5):
@@ -571,8 +571,13 @@ def reseeds(job, x):
     return plain(job, F.dropout(x))
 
 
-class Twice(torch.autograd.Function):
-    forward = backward = staticmethod(lambda ctx, x: x * 2)
+def draws_from_its_own_generator(job, x):
+    return plain(job, x + torch.randn(3, generator=torch.Generator().manual_seed(1)))
+
+
+def starts_a_thread(job, x):
+    (thread := threading.Thread(target=job.other.add_, args=(1,))).start()
+    thread.join()
 
 
 HERE = r"test_saving.py:\d+.*"
@@ -585,26 +590,25 @@ HERE = r"test_saving.py:\d+.*"
         (grows, r"would leave `self.seen` unlike it is now"),
         (lengthens, r"follows `self.at`, which the step changes"),
         (entangles, r"writes to `self.seen`, which may share its memory"),
-        (lambda job, x: plain(job, x[x > 0]), HERE + "size or a number depends on the values"),
-        (lambda job, x: (plain(job, x), job.far + 1), HERE + "Tensor on meta"),
-        (counting(lambda job, x: x * math.cos(job.at)), HERE + "`math.cos` takes `self.at`"),
-        (counting(lambda job, x: x * len(torch.ones(job.at))), "follows `self.at`, which the step"),
-        (counting(lambda job, x: x * len(f"{job.at}")), HERE + "differs between two dry runs"),
+        (lambda job, x: plain(job, x[x > 0]), "shape of a tensor depends on the values"),
+        (lambda job, x: (plain(job, x), job.far + 1), HERE + "`self.far` is on meta"),
+        (counting(lambda job, x: x * math.erf(job.at)), HERE + "`self.at` becomes a plain number"),
+        (counting(lambda job, x: x * len(torch.ones(job.at))), HERE + "one value of `self.at`"),
+        (counting(lambda job, x: x * len(f"{job.at}")), HERE + "differs between two runs"),
         (counting(lambda job, x: x.cumsum(job.at % 2)), HERE + "one value of `self.at`"),
-        (lambda job, x: math.exp(plain(job, x).item()), HERE + "takes a tensor's value"),
+        (lambda job, x: math.erf(plain(job, x).item()), HERE + "value becomes a plain number"),
         (lambda job, x: plain(job, x) if x.sum() > 0 else None, HERE + "needs the value"),
         (lambda job, x: plain(job, x).item() > 0 or None, HERE + "needs the value"),
-        (lambda job, x: float(plain(job, x)) / 2, HERE + "can only return `float`"),
-        (lambda job, x: max(float(plain(job, x)), -1.0), HERE + "can only return `float`"),
-        (lambda job, x: plain(job, x * x.max().item()), HERE + "Give it the tensor"),
-        (compares_a_float, HERE + "can only return `float`"),
+        (lambda job, x: plain(job, x * math.cos(x.max())), HERE + "takes `math.cos` of a tensor"),
+        (lambda job, x: plain(job, x * job.other.numpy().sum()), HERE + "a tensor's memory"),
+        (draws_from_its_own_generator, HERE + "has one generator"),
+        (starts_a_thread, HERE + "starts a thread"),
+        (compares_a_float, HERE + "needs the value"),
         (catches, HERE + "needs the value"),
         (lambda job, x: plain(job, x * random.random()), HERE + "Python's random numbers"),
         (lambda job, x: plain(job, x * (time.time() > 0)), HERE + "the clock"),
         (lambda job, x: plain(job, x * numpy.random.rand()), "NumPy's generator"),
         (reseeds, HERE + "generator has been seeded"),
-        (lambda job, x: plain(job, x + torch.Tensor([1, 2, 3])), HERE + "is made anew"),
-        (lambda job, x: update(job, Twice.apply(job.net(x)).sum()), HERE + "autograd.Function"),
     ],
 )
 def test_what_a_saved_step_could_not_repeat_is_refused(body, cause, tmp_path):
@@ -625,28 +629,6 @@ def test_what_a_saved_step_could_not_repeat_is_refused(body, cause, tmp_path):
     assert all(getattr(job, name) is value for name, value in before.items())
     assert_same(job.net.weight, weight)
     assert type(job.optimizer.param_groups[0]["lr"]) is float
-
-
-def test_a_schedule_that_calls_math_is_refused(tmp_path):
-    def body(job, x):
-        plain(job, x)
-        job.schedule.step()
-
-    job = make(body)
-    job.schedule = optim.lr_scheduler.CosineAnnealingLR(job.optimizer, 50)
-    job.step(*batch())
-    with pytest.raises(weft.SavedStepError, match=HERE + "`math.cos` takes .*last_epoch"):
-        job.step.save(tmp_path)
-
-
-def test_math_on_an_argument_that_has_varied_is_refused(tmp_path):
-    step = weft.compile_step(lambda x: math.log(x, 3))
-    step(2.0)
-    step.save(tmp_path)
-    assert weft.load_step(tmp_path)(2.0) == math.log(2.0, 3)
-    step(3.0)
-    with pytest.raises(weft.SavedStepError, match=HERE + r"`math.cos` takes args\[0\]"):
-        step.save(tmp_path)
 
 
 def test_a_buffer_that_would_stop_following_a_weight_is_refused(tmp_path):

@@ -87,6 +87,8 @@ DelayedError = torch._C._functions.DelayedError
 ErrorNode = torch._C._functions.Error  # type: ignore[attr-defined]
 enter_profiler_range = torch.ops.profiler._record_function_enter_new
 leave_profiler_range = torch.ops.profiler._record_function_exit._RecordFunction
+is_all_true = torch._is_all_true
+RUNS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 _function_mode_at = torch._C._get_function_stack_at
 _function_mode_count = torch._C._len_torch_function_stack
@@ -278,19 +280,14 @@ def ignoring_saved_tensor_hooks() -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(was_tracing)
 
 
-def set_compiling(is_compiling: bool) -> None:
-    torch.compiler._is_compiling_flag = is_compiling
-
-
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
+def compiling(is_compiling: bool = True) -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling()` before they check the values of tensors."""
-    was_compiling = torch.compiler._is_compiling_flag
-    set_compiling(True)
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, is_compiling
     try:
         yield
     finally:
-        set_compiling(was_compiling)
+        torch.compiler._is_compiling_flag = before
 
 
 __all__ = [

@@ -46,6 +46,11 @@ def author_of_module(name: str | None) -> Author:
     return Author.PYTHON if package in sys.stdlib_module_names - {"__main__"} else Author.USER
 
 
+def is_users_own(path: str) -> bool:
+    """Not that of an installed library."""
+    return _INSTALLED not in path and author_of_file(path) is Author.USER
+
+
 def caller(frame: FrameType | None, *passed_over: Author) -> FrameType | None:
     while frame and author_of_file(frame.f_code.co_filename) in passed_over:
         frame = frame.f_back
@@ -60,10 +65,7 @@ def user_line(frame: FrameType | None) -> str:
 def _own_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost that is not in an installed library either, if there is one."""
     own = frame = caller(frame, Author.PYTHON, Author.FRAMEWORK)
-    while own and (
-        _INSTALLED in own.f_code.co_filename
-        or author_of_file(own.f_code.co_filename) is not Author.USER
-    ):
+    while own and not is_users_own(own.f_code.co_filename):
         own = own.f_back
     return own or frame
 

@@ -7,9 +7,11 @@ import functools
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -24,6 +26,9 @@ from torchweft.frontend.origins import Author, author_of_file
 from torchweft.frontend.recorder import tensors_in
 from torchweft.frontend.snapshot.changes import Changes, undo
 from torchweft.frontend.snapshot.state import Slot, State
+
+_MACHINERY = (sympy.__path__[0], torch.fx.__path__[0])
+"""What runs in these is part of a trace, and reaches nothing of the user's."""
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
@@ -84,20 +89,34 @@ class Snapshot(State):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        with _Operands(self), self.following_code():
+            yield
+
+    @contextlib.contextmanager
+    def following_code(
+        self,
+        listener: Callable[..., None] = lambda *_: None,
+        globals_of: Callable[[FrameType], dict[str, Any]] = attrgetter("f_globals"),
+    ) -> Iterator[None]:
+        """Keeps what each function names, before it runs. `listener` hears the calls too."""
         seen, failures = set(), list[Untraceable]()
 
-        def hear(frame: FrameType, event: str, _: Any) -> None:
-            if event == "call" and (key := (frame.f_code, id(frame.f_globals))) not in seen:
+        def hear(frame: FrameType, event: str, value: Any) -> None:
+            if frame.f_code.co_filename.startswith(_MACHINERY):
+                return
+            if event == "call" and (key := (frame.f_code, id(globals_of(frame)))) not in seen:
                 seen.add(key)
                 try:
-                    self.about_to_run(frame.f_code, frame.f_globals)
+                    with private.disable_functions():
+                        self.about_to_run(frame.f_code, globals_of(frame))
                 except Untraceable as failure:
                     failures.append(failure)
-                    # Any other frame may be one that removes the mode below.
+                    # Any other frame may be one that removes a mode.
                     if author_of_file(frame.f_code.co_filename) is Author.USER:
                         raise
+            listener(frame, event, value)
 
-        with _Operands(self), listening(hear):
+        with listening(hear):
             yield
         for failure in failures:
             raise failure

@@ -63,6 +63,12 @@ class Slot:
     owner: Any = None
     """Whose namespace the holder is. That of a class is written through the class."""
 
+    @property
+    def is_definition(self) -> bool:
+        """Whether it is a global, or an attribute of a class."""
+        is_global = type(self.holder) is dict and "__builtins__" in self.holder
+        return is_global or isinstance(self.owner, type)
+
     def read(self) -> Any:
         if self.is_attribute:
             return read_attribute(self.holder, self.key)
@@ -118,6 +124,10 @@ class State:
         self._pending: list[tuple[Any, str]] = []
 
     def about_to_run(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        self.learn_from(code, namespace)
+        self._drain()
+
+    def learn_from(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
         is_users = author_of_file(code.co_filename) is Author.USER
         self._learn([*code.co_names, *(c for c in code.co_consts if is_users and type(c) is str)])
         if is_users and not _REFLECTION.isdisjoint(code.co_names):
@@ -130,7 +140,6 @@ class State:
         if is_users and id(namespace) not in self._reached:
             self._reached[id(namespace)] = namespace
             self.namespaces.append(Members(namespace, "", list(namespace), namespace))
-        self._drain()
 
     def reach(self, value: Any, path: str) -> None:
         self._pending.append((value, path))

@@ -33,6 +33,11 @@ def flatten(value: Any, leaves: list[Any]) -> Structure:
     return type(value), found[0], tuple(flatten(child, leaves) for child in found[1])
 
 
+def leaves(value: Any) -> list[Any]:
+    flatten(value, found := list[Any]())
+    return found
+
+
 @functools.cache
 def _positional(count: int) -> Structure:
     return flatten(((None,) * count, {}), [])

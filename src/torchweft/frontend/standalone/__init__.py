@@ -1,6 +1,5 @@
 """Turns a step into one that runs without its Python.
 
-`saving` makes dry runs of the step (`dry_run`), in which the numbers that vary are stand-ins that
-note the arithmetic done on them (`numbers`). `program` compiles the tape. `writer` and `host`
-assemble it.
+`trace` runs the step on fake tensors and undoes it. The numbers that vary are then stand-ins that
+note the arithmetic done on them (`numbers`). `writer` and `host` assemble the saved step.
 """

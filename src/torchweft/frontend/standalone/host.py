@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
+import sympy
+from torch.fx import Node
+
 from torchweft.core.errors import Unsavable
+from torchweft.core.symbolic import first_spelling, frozen
 from torchweft.frontend.origins import warn_user
-from torchweft.frontend.standalone.numbers import (
-    LOSES_TRACK,
-    Arithmetic,
-    Condition,
-    StandIn,
-    kind_of,
-)
-from torchweft.frontend.standalone.program import SavedProgram
+from torchweft.frontend.standalone.numbers import LOSES_TRACK, Condition, StandIn, kind_of
+from torchweft.frontend.standalone.trace import Trace
 from torchweft.saving import formulas
 from torchweft.saving.assembly import Assembly
 from torchweft.saving.formulas import Number
@@ -26,82 +24,109 @@ _LEFT = (
 
 
 class Host:
-    def __init__(self, assembly: Assembly, arithmetic: Arithmetic) -> None:
-        self._assembly, self._arithmetic = assembly, arithmetic
+    def __init__(self, assembly: Assembly, trace: Trace) -> None:
+        self._assembly, self._arithmetic, self._scalars = assembly, trace.arithmetic, trace.scalars
+        self._taken = {first_spelling(x[1]).name: x for x in trace.calls.symbols.values()}
+        """By the name of a symbol: its stand-in, itself, and the line that first takes it."""
+        self._rounded: dict[str, Any] = {
+            name: (call, of) for name, call, of in trace.scalars.derived
+        }
+        self._conditions = [x for x in trace.arithmetic.steps if isinstance(x, Condition)]
+        self._follows: dict[str, set[int]] = {}
+        """The entries that each input among the stand-ins, and each symbol, is computed from."""
         self.sources: dict[str, int] = {}
         """The entry of each input among the stand-ins, by its name."""
         self.arguments: set[int] = set()
         """The entries that a call is given."""
+        hints = trace.scalars.shape_env.backed_var_to_val
+        assembly.values.update({x.name: (int if x.is_integer else float)(hints[x]) for x in hints})
 
     def number(self, value: Any) -> Number:
         if isinstance(value, StandIn):
             return Number(self._assembly.symbols[value.name].text, type(value.value))
         return formulas.constant(kind_of(value)(value))
 
-    def bind(self, number: StandIn, entry: int) -> None:
-        self._assembly.define(number.name, self._assembly.read(entry))
-        self.sources[number.name] = entry
+    def bind(self, name: str, entry: int) -> None:
+        self._assembly.define(name, self._assembly.read(entry))
+        self.sources[name], self._follows[name] = entry, {entry}
 
-    def compute(self, is_late: bool) -> None:
-        """In Python's order, so that a test still comes before the division that it protects."""
+    def before_the_program(self, entries: Mapping[Node, int]) -> None:
         assembly = self._assembly
+        for name, nodes in self._scalars.items:
+            first, *others = map(entries.__getitem__, nodes)
+            self.bind(name, first)
+            for other in others:
+                pair = " and ".join(assembly.entries[n].name for n in (first, other))
+                condition = f"{assembly.read(other)} == {assembly.read(first)}"
+                assembly.require(condition, f"{pair} differ")
+        # In Python's order, so that a test still comes before the division that it protects.
         for step in self._arithmetic.steps:
             if isinstance(step, Condition):
-                if not is_late:
-                    self.assume(step.number)
-            elif step.is_late == is_late:
-                assembly.define(step.name, assembly.number(step.text))
+                self.assume(step.number)
+            elif not step.is_late:
+                if step.call is None:
+                    self._follows[step.name] = self._define_symbols(step.formula)
+                assembly.define(step.name, assembly.number(step.formula))
+        for symbol in self._scalars.shape_env.backed_var_to_val:
+            self._define_symbols(symbol)
+        for fact, subject in self._scalars.conditions():
+            assembly.require(assembly.number(fact), _LEFT.format(subject))
+
+    def after_the_program(self) -> None:
+        for step in self._arithmetic.steps:
+            if isinstance(step, StandIn) and step.is_late:
+                self._assembly.define(step.name, self._assembly.number(step.formula))
+
+    def _define_symbols(self, expr: Any) -> set[int]:
+        """Gives the entries that the expression follows."""
+        assembly, names = self._assembly, sorted(x.name for x in sympy.sympify(expr).free_symbols)
+        for name in (name for name in names if name not in self._follows):
+            if name in self._taken:
+                assembly.symbols[name] = self.number(self._taken[name][0])
+                self._follows[name] = self._entries_of(self._taken[name][0])
+            else:
+                rounding, (inner,) = self._rounded[name]
+                self._follows[name] = self._define_symbols(inner)
+                dtype = str(rounding.args[0]).removeprefix("torch.")
+                assembly.define(name, formulas.call(dtype, [assembly.number(inner)]))
+        return set().union(*map(self._follows.__getitem__, names))
+
+    def _entries_of(self, number: StandIn) -> set[int]:
+        return set().union(*map(self._follows.__getitem__, number.roots))
 
     def assume(self, number: StandIn) -> None:
         condition = f"{self.number(number)} == {self.number(number.value)}"
         self._assembly.require(condition, _LEFT.format(self._arithmetic.subject(number)))
 
-    def prepare(self, program: SavedProgram, entry_of: Callable[[int], int]) -> None:
-        """Gives the program's symbols their values. `entry_of` takes the slot of an input."""
-        assembly = self._assembly
-        for name, number in program.symbols.items():
-            assembly.symbols[name] = self.number(program.values[name] if number is None else number)
-        for name, slots in program.items:
-            first, *others = map(entry_of, slots)
-            assembly.define(name, assembly.read(first))
-            for other in others:
-                pair = " and ".join(assembly.entries[n].name for n in (first, other))
-                condition = f"{assembly.read(other)} == {assembly.read(first)}"
-                assembly.require(condition, f"{pair} differ")
-        for name, rounding, (expr,) in program.scalars.derived:
-            dtype = str(rounding.args[0]).removeprefix("torch.")  # type: ignore[attr-defined]
-            assembly.define(name, formulas.call(dtype, [assembly.number(expr)]))
-        for fact, subject in program.scalars.conditions():
-            assembly.require(assembly.number(fact), _LEFT.format(subject))
-
-    def check(self, program: SavedProgram, counted: Mapping[int, Any], changed: set[int]) -> None:
-        """`counted` has the next value of some entries, and the step changes all of `changed`."""
-        subject = self._arithmetic.subject
-
-        def follows(number: StandIn, entries: set[int]) -> bool:
-            return not entries.isdisjoint(map(self.sources.get, number.roots))
-
-        for name in sorted({*self._assembly.values.read, *program.sizes}):
-            if (number := program.symbols.get(name)) is not None:
-                follower = f"a size or a position in a tensor follows {subject(number)}"
-                if follows(number, changed):
-                    raise Unsavable(f"{follower}, which the step changes. Index with a tensor")
-                condition = f"{self.number(number)} == {self.number(number.value)}"
-                self._assembly.require(condition, f"{follower}, which must stay as it was saved")
-        for entry, number in program.compiled_in:
-            if follows(number, changed):
+    def check(self, changed: set[int]) -> None:
+        """Refuses what is compiled for one value of an entry that the step changes."""
+        assembly, subject = self._assembly, self._arithmetic.subject
+        for name, value in assembly.values.read.items():
+            paths = sorted(f"`{assembly.entries[n].name}`" for n in self._follows[name])
+            follower = f"a size or a position in a tensor follows {' or '.join(paths)}"
+            if self._follows[name] & changed:
+                raise Unsavable(f"{follower}, which the step changes. Index with a tensor")
+            condition = f"{assembly.symbols[name]} == {self.number(value)}"
+            assembly.require(condition, f"{follower}, which must stay as it was saved")
+        for name, (number, symbol, line) in self._taken.items():
+            if self._follows[name] & changed and not isinstance(frozen(symbol), sympy.Basic):
                 raise Unsavable(
-                    f"{entry.line}: this call is compiled for one value of {subject(number)}, "
+                    f"{line}: this call is compiled for one value of {subject(number)}, "
                     "which the step changes. Compute with it on a tensor"
                 )
-        conditions = [step for step in self._arithmetic.steps if isinstance(step, Condition)]
-        for number, line, is_branch in conditions:
-            if not is_branch and follows(number, changed | self.arguments):
+        for number, line, is_branch in self._conditions:
+            if not is_branch and self._entries_of(number) & (changed | self.arguments):
                 raise Unsavable(f"{line}: {LOSES_TRACK.format(subject(number))}")
+
+    def warn_of_branches(self, counted: Mapping[int, Any]) -> bool:
+        """`counted` has the next value of each number that the step replaces.
+
+        Says whether later calls may take another branch.
+        """
         counters = {name: counted[n] for name, n in self.sources.items() if n in counted}
         tested = {
             root
-            for number, _, _ in conditions
+            for number, _, _ in self._conditions
             if not self._rises(number.outgrown, counters)
             for root in number.roots
             if root in counters and self._assembly.symbols[root].kind is int
@@ -111,6 +136,7 @@ class Host:
                 f"The step branches on {path}, which it changes. The saved step has only the "
                 "branch of the next call, and raises when it comes to another"
             )
+        return bool(tested) or any(x.roots - {*self.sources} for x, _, _ in self._conditions)
 
     def _rises(self, name: str | None, counters: Mapping[str, Any]) -> bool:
         new = counters.get(name or "")

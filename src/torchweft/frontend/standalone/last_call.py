@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections import UserDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from torch import Tensor, nn
 
 from torchweft.compat import private
 from torchweft.core.errors import Unsavable
+from torchweft.frontend.origins import is_users_own
 from torchweft.frontend.snapshot import trees
-from torchweft.frontend.snapshot.state import ATOMS
+from torchweft.frontend.snapshot.state import ATOMS, Slot, State, is_same
+from torchweft.frontend.standalone.numbers import is_number
 
 _FORGOTTEN = object()
-_MOST_ITEMS, _MOST_LEVELS = 256, 6
+_MOST_ITEMS, _MOST_LEVELS, _MOST_SLOTS = 256, 6, 20_000
 
 
 def _is_small(values: Iterable[Any], levels: int = _MOST_LEVELS) -> bool:
@@ -72,8 +75,37 @@ def _made_up(leaf: Any) -> Any:
     return tensor.fill_(value).requires_grad_(requires_grad)
 
 
+class _Nearby(State):
+    """What a step seems to reach, from the names in the user's own code. Nothing has to run."""
+
+    def _open(self, value: Any, path: str) -> None:
+        is_bulk = isinstance(value, Tensor | Iterator) or type(value).__module__.startswith("numpy")
+        is_long = isinstance(value, tuple | list | set | dict | deque) and len(value) > _MOST_ITEMS
+        if not (is_bulk or is_long or len(self.slots) > _MOST_SLOTS):
+            super()._open(value, path)
+            if isinstance(value, FunctionType) and is_users_own(value.__code__.co_filename):
+                self.learn_from(value.__code__, value.__globals__)
+
+
+class Numbers:
+    """Those that a step could reach at one time. It keeps nothing else alive."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        state = _Nearby()
+        with contextlib.suppress(Exception):  # The step must run, whatever its objects are like.
+            for root in roots:
+                state.reach(root, "")
+        self._values = {(id(x.holder), x.key): x.value for x in state.slots if is_number(x.value)}
+
+    def differ(self, slot: Slot) -> bool:
+        return not is_same(self._values.get((id(slot.holder), slot.key), slot.value), slot.value)
+
+
 class LastCall:
-    def __init__(self, roots: Sequence[nn.Module]) -> None:
+    first_numbers: Numbers
+
+    def __init__(self, step: Callable[..., Any], roots: Sequence[nn.Module]) -> None:
+        self._roots = step, *roots
         self.structure: trees.Structure = None
         self.varying: set[int] = set()
         """The places, among the leaves, of the numbers that have differed from call to call."""
@@ -89,6 +121,8 @@ class LastCall:
         is_as_long = not kwargs and len(args) == len(self._leaves)
         if self._guard and is_as_long and self._guard.check(*args):
             return
+        if self.structure is None:
+            self.first_numbers = Numbers(self._roots)
         if not (_is_small(args) and _is_small(kwargs.values())):
             args, kwargs = (_FORGOTTEN,), {}
         structure, leaves = trees.flatten_call(args, kwargs)
@@ -116,6 +150,15 @@ class LastCall:
         return [*map(_made_up, self._leaves)]
 
     @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """The calls inside are forgotten."""
+        before = dict(vars(self))
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
         """A step is often saved straight after an evaluation, which is not what it does."""
         now = {module: module.training for module in self._modules}
@@ -131,7 +174,3 @@ class LastCall:
         finally:
             for module, is_training in now.items():
                 module.training = is_training
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,10 +18,10 @@ from torchweft.core.errors import Unsavable
 from torchweft.frontend.origins import remark_here
 
 LOSES_TRACK = (
-    "`float`, `int` or a function such as `math.cos` takes {}, and a saved step cannot follow it "
-    "there. Use Python's operators or PyTorch's functions, or do this outside the step"
+    "{} becomes a plain number here, which a saved step cannot follow. Use Python's operators, "
+    "the usual functions of `math` or PyTorch's functions, or do this outside the step"
 )
-BRANCHES = (
+_BRANCHES = (
     "Python needs the value of a tensor. Choose with torch.where, or return the tensor and use it "
     "outside the step"
 )
@@ -35,36 +37,49 @@ class Condition(NamedTuple):
 
 
 class Arithmetic:
-    """That of one dry run. It also holds the run's refusal, which the step might catch."""
+    """That of one trace. It also holds the trace's refusal, which the step might catch.
 
-    def __init__(self) -> None:
+    `on_value(frame, is_branch)` hears of each frame that needs the value of a stand-in.
+    """
+
+    def __init__(self, on_value: Callable[[FrameType, bool], None], shows_values: bool) -> None:
+        self.on_value, self.shows_values = on_value, shows_values
         self.paths: dict[str, str] = {}
         """What the user calls each input, by its name."""
         self.steps: list[StandIn | Condition] = []
         self.refusal: Unsavable | None = None
 
     def input(self, value: Any, path: str, is_late: bool = False) -> StandIn:
-        """A late one is known only once the program has run."""
-        number = self._new(value, "", is_late)
+        number = self._new(value, is_late)
         number.roots, number.count = frozenset([number.name]), number.name
         self.paths[number.name] = path
         return number
 
+    def read(self, formula: Any, value: Any) -> StandIn:
+        """The value of a tensor, which the host has a formula for."""
+        number = self.input(value, "the value of a tensor")
+        number.formula = formula
+        self.steps.append(number)
+        return number
+
     def apply(self, text: str, function: Callable[..., Any], *operands: Any) -> StandIn:
-        value = function(*map(value_of, operands))
-        names = (x.name if isinstance(x, StandIn) else f"({kind_of(x)(x)!r})" for x in operands)
+        own, values = [x for x in operands if isinstance(x, StandIn)], [*map(value_of, operands)]
+        value = function(*values)
+        if function in (max, min) and float in map(kind_of, values):
+            value = float(value)
         if function is operator.pow and isinstance(value, float):
             text = "pow({}, {})"
-        own = [x for x in operands if isinstance(x, StandIn)]
-        number = self._new(value, text.format(*names), any(x.is_late for x in own))
+        names = (x.name if isinstance(x, StandIn) else f"({kind_of(x)(x)!r})" for x in operands)
+        number = self._new(value, any(x.is_late for x in own))
+        number.formula, number.call = text.format(*names), (function, operands)
         number.roots = frozenset().union(*(x.roots for x in own))
         self.steps.append(number)
         return number
 
-    def _new(self, value: Any, text: str, is_late: bool) -> StandIn:
+    def _new(self, value: Any, is_late: bool) -> StandIn:
         kind, name = kind_of(value), f"n{len(self.paths) + len(self.steps)}"
         made = {bool: _Bool, int: _Int, float: _Float}[kind]
-        return made(self, name, kind(value), text, is_late)
+        return made(self, name, kind(1 if is_late else value), is_late)
 
     def subject(self, number: StandIn) -> str:
         return " or ".join(path for name, path in self.paths.items() if name in number.roots)
@@ -98,13 +113,12 @@ def _pair(sign: str, function: Callable[..., Any]) -> tuple[Any, Any]:
 class StandIn:
     """To `isinstance` it is a plain number. PyTorch's functions accept it as a symbolic one."""
 
-    def __init__(
-        self, arithmetic: Arithmetic, name: str, value: Any, text: str, is_late: bool
-    ) -> None:
+    def __init__(self, arithmetic: Arithmetic, name: str, value: Any, is_late: bool) -> None:
         self.arithmetic, self.name, self.value = arithmetic, name, value
-        self.text, self.is_late = text, is_late
-        self.setting = value
-        """What a stock optimizer gets. It may be an integer that can be set to any float."""
+        self.is_late = is_late
+        """Whether only the program can compute it. Its `value` then shows no more than its type."""
+        self.formula: Any = None
+        self.call: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
         self.roots = frozenset[str]()
         """The inputs that it follows from."""
         self.count: str | None = None
@@ -123,8 +137,9 @@ class StandIn:
 
     def assumed(self, is_branch: bool = True) -> Any:
         arithmetic = self.arithmetic
+        arithmetic.on_value(sys._getframe(1), is_branch)
         if self.is_late:
-            arithmetic.refuse(BRANCHES if is_branch else LOSES_TRACK.format("a tensor's value"))
+            arithmetic.refuse(_BRANCHES if is_branch else LOSES_TRACK.format("a tensor's value"))
         arithmetic.steps.append(Condition(self, remark_here("").line, is_branch))
         return self.value
 
@@ -148,14 +163,22 @@ class StandIn:
             return self.arithmetic.apply("round({})", round, self)
         return round(self.assumed(is_branch=False), digits)
 
-    def __repr__(self, *_: str) -> str:
-        """It may be printed. If the text is used, the dry runs differ, which is refused."""
-        return "<a number that varies>"
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __format__(self, style: str = "") -> str:
+        """It may be printed. If the text is used, two traces differ, which is refused."""
+        if not self.arithmetic.shows_values:
+            return "<a number that varies>"
+        return "?" if self.is_late else format(self.value, style)
 
     def __deepcopy__(self, _: Any = None) -> StandIn:
         return self
 
-    __format__ = __str__ = __repr__
+    __repr__ = __str__ = __format__
     __copy__ = __deepcopy__
     __add__, __radd__ = _pair("+", operator.add)
     __sub__, __rsub__ = _pair("-", operator.sub)
@@ -193,3 +216,7 @@ def kind_of(number: Any) -> type:
 
 def value_of(value: Any) -> Any:
     return value.value if isinstance(value, StandIn) else value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -49,7 +49,7 @@ class CompiledStep:
             *(OptimizerOverride(session, optimizer) for optimizer in optimizers.values()),
         ]
         self._tensors = {id(owner) for owner in owners if isinstance(owner, Tensor)}
-        self._last_call = LastCall(self._modules)
+        self._last_call = LastCall(step, self._modules)
         self._lock = threading.RLock()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +105,8 @@ class CompiledStep:
         It is saved for arguments like those of its last call, or like those that are given.
         """
         with self._lock, self._autocasting():
-            save(folder, self._step, self._owners, self._session, self._last_call, (args, kwargs))
+            step, given = self._step, (args, kwargs)
+            save(folder, step, self._owners, self._session, self._last_call, given, self._call)
 
 
 def _step_of(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
