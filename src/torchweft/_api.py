@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import torch
 
 from torchweft.compat import private
+from torchweft.compat.settings import optimize
+from torchweft.compat.wrapper import keep_names
 from torchweft.core.options import Options, TapeOptions
 from torchweft.core.records import Compilation, Trace
 from torchweft.core.registry import registry
-from torchweft.frontend import in_place
-from torchweft.frontend.scope import ScopedBackend, under_autocast
-from torchweft.frontend.settings import optimize
+from torchweft.frontend.dynamo import in_place
+from torchweft.frontend.dynamo.scope import ScopedBackend, under_autocast
 from torchweft.frontend.tape.step import CompiledStep
 from torchweft.frontend.tape.training import Training
-from torchweft.frontend.wrapper import keep_names
 from torchweft.report.check import compare
 from torchweft.report.check.verdict import Verdict
 from torchweft.report.report import Report

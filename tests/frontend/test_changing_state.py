@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchweft
-from torchweft.frontend import settings
+from torchweft.compat import settings
 
 
 class Net(nn.Module):

@@ -131,7 +131,7 @@ def test_each_function_of_a_size_can_be_evaluated():
 
 @pytest.mark.filterwarnings("ignore:Weft compiled nothing")
 def test_a_graph_with_a_symbol_that_no_input_binds_runs_in_pytorch(monkeypatch):
-    monkeypatch.setattr(torchweft.frontend.joint, "_binders", lambda *_: {})
+    monkeypatch.setattr(torchweft.frontend.autograd.joint, "_binders", lambda *_: {})
     compiled, x = torchweft.compile(lambda x: x * x.shape[0], dynamic=True), torch.randn(3)
     torch.testing.assert_close(compiled(x), x * 3)
     assert "cannot be computed from the inputs" in torchweft.explain(compiled).fallbacks[0]

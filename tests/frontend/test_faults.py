@@ -140,7 +140,7 @@ def test_ctrl_c_in_the_compiler_leaves_no_child_and_a_usable_model(
 @pytest.mark.parametrize("operator", [0, 8, 16])
 def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c):
     job, seen = Job(door), []
-    emit = weft.frontend.recorder.Recorder.emit
+    emit = weft.frontend.tracing.recorder.Recorder.emit
 
     def interrupting(*args):
         if len(seen) == operator:
@@ -149,7 +149,7 @@ def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c):
         return emit(*args)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(weft.frontend.recorder.Recorder, "emit", interrupting)
+        patch.setattr(weft.frontend.tracing.recorder.Recorder, "emit", interrupting)
         job.train()
     assert len(seen) > operator
     assert all(p.grad is None or type(p.grad) is torch.Tensor for p in job.net.parameters())

@@ -7,7 +7,7 @@ import torch
 from torchweft.compat import private
 from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing.tracer import Tracer
 from torchweft.graph.products import merge_products
 from torchweft.graph.simplify import simplify
 from torchweft.ir.printer import show_program, show_tensor_program

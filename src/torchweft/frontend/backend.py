@@ -18,18 +18,18 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
-from torchweft.compat import private
+from torchweft.compat import dynamo, private
+from torchweft.compat.repairs import repair
 from torchweft.core.devices import autocast
 from torchweft.core.errors import Untraceable
 from torchweft.core.options import Options
-from torchweft.core.records import Compilation
+from torchweft.core.records import Compilation, Remark
 from torchweft.core.registry import registry
-from torchweft.frontend import dynamo, formulas, in_place, pieces
+from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
-from torchweft.frontend.joint import Argument
-from torchweft.frontend.repairs import repair
-from torchweft.frontend.tracing import Tracer
-from torchweft.frontend.trial import Trial
+from torchweft.frontend.dynamo import formulas, in_place, pieces
+from torchweft.frontend.dynamo.trial import Trial
+from torchweft.frontend.tracing.tracer import Tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _OVERLAP = "an input that is written shares memory with another"
@@ -61,9 +61,9 @@ class Backend:
         self.compilations: list[Compilation] = []
 
     def __call__(self, graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        compilation = Compilation(
-            self._cause(), line=_first_line(graph), graph_break=dynamo.break_that_ends(graph)
-        )
+        compilation = Compilation(self._cause(), line=_first_line(graph))
+        if ending := dynamo.break_that_ends(graph):
+            compilation.graph_break = Remark(*ending)
         compilation.forward.seconds["dynamo"] = dynamo.seconds_so_far()
         self.compilations.append(compilation)
         registry().compilations.append(compilation)

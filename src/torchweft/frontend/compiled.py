@@ -22,14 +22,15 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
-from torchweft.frontend import batches, subclasses
-from torchweft.frontend.backward import Backward
-from torchweft.frontend.batches import Gradients
-from torchweft.frontend.derivative import Replayable, Signature
-from torchweft.frontend.joint import Argument, Component, Function, trace_joint
-from torchweft.frontend.overlap import OverlapCheck
-from torchweft.frontend.saved import as_saved, layouts_of
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.autograd import batches
+from torchweft.frontend.autograd.backward import Backward
+from torchweft.frontend.autograd.batches import Gradients
+from torchweft.frontend.autograd.derivative import Replayable, Signature
+from torchweft.frontend.autograd.joint import Argument, Component, Function, trace_joint
+from torchweft.frontend.autograd.overlap import OverlapCheck
+from torchweft.frontend.autograd.saved import as_saved, layouts_of
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.tracer import Tracer
 from torchweft.graph.simplify import without_dead_nodes
 from torchweft.lowering.sizes import Sizes
 from torchweft.pipeline import Activations

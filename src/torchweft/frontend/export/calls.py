@@ -16,9 +16,9 @@ from torchweft.compat.export import shares_storage
 from torchweft.core.descriptors import Descriptor
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, all_of, evaluator
-from torchweft.frontend import subclasses
 from torchweft.frontend.export.interface import Form, Interface, flatten_call, name_of
-from torchweft.frontend.subclasses import Structure
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.subclasses import Structure
 
 _AGAIN = "Export the module again"
 _DECLARED, _ASSUMED = "dynamic_shapes declared", "the graph is right only where"

@@ -19,6 +19,7 @@ from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import Values, all_of, frozen
+from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.backend import Backend
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.export.calls import Calls
@@ -28,8 +29,7 @@ from torchweft.frontend.export.joint import Joint
 from torchweft.frontend.export.plan import Plan
 from torchweft.frontend.export.replay import Replay
 from torchweft.frontend.export.shapes import new_size
-from torchweft.frontend.joint import Argument
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing.tracer import Tracer
 
 
 def compile_joint(joint: Any, **options: Any) -> Callable[..., Any]:

@@ -29,8 +29,8 @@ from torchweft.core.descriptors import (
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.options import Options
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values
-from torchweft.frontend import subclasses
-from torchweft.frontend.boundary import is_plain_view
+from torchweft.frontend.autograd.boundary import is_plain_view
+from torchweft.frontend.autograd.joint import Before, trace_backward
 from torchweft.frontend.export import blame
 from torchweft.frontend.export.attributes import Attributes
 from torchweft.frontend.export.interface import (
@@ -48,10 +48,10 @@ from torchweft.frontend.export.outline import Outline
 from torchweft.frontend.export.plain import PlainGraph
 from torchweft.frontend.export.recorder import ExportRecorder
 from torchweft.frontend.export.shapes import Shapes, dims_by_leaf
-from torchweft.frontend.joint import Before, trace_backward
 from torchweft.frontend.origins import Author, author_of_file, user_line
-from torchweft.frontend.subclasses import Structure
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.subclasses import Structure
+from torchweft.frontend.tracing.tracer import Tracer
 
 _CONSTANTS = (
     *(type(None), int, float, complex, str, bytes, enum.Enum, slice, range),

@@ -15,9 +15,9 @@ from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
 from torchweft.core.descriptors import Descriptor, Input, Output, Part
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, evaluator, frozen
-from torchweft.frontend import subclasses
-from torchweft.frontend.subclasses import Structure
-from torchweft.frontend.tracing import frozen_type
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.subclasses import Structure
+from torchweft.frontend.tracing.tracer import frozen_type
 
 
 def parts_of(descriptor: Descriptor, structure: Structure) -> list[Descriptor]:

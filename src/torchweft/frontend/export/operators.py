@@ -13,7 +13,7 @@ from torchweft.compat.export import ON_COPIES, with_effects
 from torchweft.core.graph import strided_scatter
 from torchweft.core.symbolic import frozen
 from torchweft.frontend.export.joint import LINE
-from torchweft.frontend.recorder import Recorder
+from torchweft.frontend.tracing.recorder import Recorder
 
 aten = torch.ops.aten
 

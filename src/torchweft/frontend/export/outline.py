@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.compat import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, evaluator, frozen
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 
 # Where these leave the shape as it is, a module may as well not call them.
 _RESHAPES = (Tensor.contiguous, Tensor.expand, Tensor.expand_as, Tensor.reshape)

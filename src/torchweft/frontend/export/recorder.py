@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchweft.compat import private
+from torchweft.compat import private, schemas
 from torchweft.core.errors import Untraceable
 from torchweft.core.options import Options
-from torchweft.frontend import schemas, subclasses
-from torchweft.frontend.aliasing import Storage
 from torchweft.frontend.origins import user_line
-from torchweft.frontend.recorder import Recorder, tensors_in
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.aliasing import Storage
+from torchweft.frontend.tracing.recorder import Recorder, tensors_in
+from torchweft.frontend.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 _HIDDEN = "is no parameter, buffer or argument. Register it with the module, or pass it in"

@@ -16,13 +16,13 @@ from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, 
 from torchweft.core.errors import CaptureError
 from torchweft.core.graph import TensorType, exact_copy
 from torchweft.core.symbolic import evaluator
-from torchweft.frontend import subclasses
 from torchweft.frontend.export.joint import LINE
 from torchweft.frontend.export.operators import meaning_of
 from torchweft.frontend.export.plan import Plan, is_original, refuse
-from torchweft.frontend.recorder import tensors_in
-from torchweft.frontend.subclasses import Structure
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.recorder import tensors_in
+from torchweft.frontend.tracing.subclasses import Structure
+from torchweft.frontend.tracing.tracer import Tracer
 
 
 class Replay:

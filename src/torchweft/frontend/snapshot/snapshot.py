@@ -21,11 +21,11 @@ from torchweft.compat import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import is_plain
 from torchweft.core.listening import listening
-from torchweft.frontend import subclasses
 from torchweft.frontend.origins import Author, author_of_file
-from torchweft.frontend.recorder import tensors_in
 from torchweft.frontend.snapshot.changes import Changes, undo
 from torchweft.frontend.snapshot.state import Slot, State
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.recorder import tensors_in
 
 _MACHINERY = (sympy.__path__[0], torch.fx.__path__[0])
 """What runs in these is part of a trace, and reaches nothing of the user's."""

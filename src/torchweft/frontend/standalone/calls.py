@@ -18,12 +18,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.compat import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling
-from torchweft.frontend.composites import EagerComposites
 from torchweft.frontend.origins import Author, caller, remark_here
 from torchweft.frontend.standalone.conversions import follow
 from torchweft.frontend.standalone.numbers import Arithmetic, StandIn
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
+from torchweft.frontend.tracing.composites import EagerComposites
 
 _CONVERSIONS = {
     Tensor.item: lambda number: number,

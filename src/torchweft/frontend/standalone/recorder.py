@@ -16,10 +16,10 @@ from torchweft.core.graph import TensorType
 from torchweft.core.listening import listening
 from torchweft.core.options import Options
 from torchweft.frontend.origins import user_line
-from torchweft.frontend.recorder import Recorder
 from torchweft.frontend.snapshot.state import State
 from torchweft.frontend.tape.scalars import Scalars
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing.recorder import Recorder
+from torchweft.frontend.tracing.tracer import Tracer
 from torchweft.saving.assembly import require_plain
 
 aten = torch.ops.aten

@@ -23,7 +23,6 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Unsavable, Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.options import Options
-from torchweft.frontend.aliasing import geometry
 from torchweft.frontend.origins import Author, author_of_file
 from torchweft.frontend.snapshot import trees
 from torchweft.frontend.snapshot.snapshot import Snapshot
@@ -36,7 +35,8 @@ from torchweft.frontend.standalone.listener import AS_ARGUMENT, SEEDED, Listener
 from torchweft.frontend.standalone.numbers import Arithmetic, StandIn, is_number
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.tracing.aliasing import geometry
+from torchweft.frontend.tracing.tracer import Tracer
 
 
 class Subject:

@@ -14,7 +14,6 @@ from torchweft.compat import private
 from torchweft.core.errors import CaptureError
 from torchweft.frontend.compiled import is_compiled
 from torchweft.frontend.origins import remark_here
-from torchweft.frontend.recorder import tensors_in
 from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Key
 from torchweft.frontend.tape.modes import HOOKS
@@ -23,6 +22,7 @@ from torchweft.frontend.tape.operands import Obstacle, are_private, is_viewed
 from torchweft.frontend.tape.pending import Pending, computed
 from torchweft.frontend.tape.session import Args, Kwargs, Session
 from torchweft.frontend.tape.tape import UNKNOWN
+from torchweft.frontend.tracing.recorder import tensors_in
 
 _OWN_GRADIENT = "the gradient of an intermediate tensor is asked for"
 _REDUCER = "DistributedDataParallel averages the gradients inside the backward"

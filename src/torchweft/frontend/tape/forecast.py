@@ -21,12 +21,12 @@ from torchweft.core.symbolic import (
     frozen,
 )
 from torchweft.frontend import recurrent
-from torchweft.frontend.composites import EagerComposites
 from torchweft.frontend.tape import gradients, modes
 from torchweft.frontend.tape.entries import Entry, Numbers, Sight
 from torchweft.frontend.tape.operands import Layout
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
+from torchweft.frontend.tracing.composites import EagerComposites
 
 
 class Forecast:

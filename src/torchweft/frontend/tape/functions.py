@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchweft.compat.private import OpOverload, OpOverloadPacket
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 
 
 def _named(names: str) -> Iterator[Any]:

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchweft.compat import private
+from torchweft.compat import private, schemas
 from torchweft.core.devices import has_target
 from torchweft.core.graph import is_plain
 from torchweft.core.registry import registry
-from torchweft.frontend import recurrent, schemas
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend import recurrent
 from torchweft.frontend.tape import functions
 from torchweft.frontend.tape.entries import Outcome, Result
 from torchweft.frontend.tape.operands import Obstacle, Slots, is_shared
+from torchweft.frontend.tracing.recorder import tensors_in
 
 aten = torch.ops.aten
 HEAVY = 16

@@ -21,9 +21,8 @@ from torchweft.core.errors import Untraceable, WeftError
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.symbolic import Values, all_of, evaluator, first_spelling, frozen
+from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.compiled import CompiledFunction
-from torchweft.frontend.joint import Argument
-from torchweft.frontend.recorder import Recorder
 from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.operands import History
@@ -31,7 +30,8 @@ from torchweft.frontend.tape.pending import with_freed_graph
 from torchweft.frontend.tape.playing import play
 from torchweft.frontend.tape.scalars import C_TYPES, Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
-from torchweft.frontend.tracing import Tracer, reach_of
+from torchweft.frontend.tracing.recorder import Recorder
+from torchweft.frontend.tracing.tracer import Tracer, reach_of
 
 _OVERLAP = "the whole program, because a tensor that it writes shares memory with another"
 _LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"

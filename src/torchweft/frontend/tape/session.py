@@ -22,7 +22,6 @@ from torch.overrides import TorchFunctionMode
 from torchweft.compat import private
 from torchweft.core.graph import is_plain
 from torchweft.core.options import Options, TapeOptions
-from torchweft.frontend.recorder import tensors_in
 from torchweft.frontend.tape import functions, modes
 from torchweft.frontend.tape.cutter import Cutter
 from torchweft.frontend.tape.entries import Key, Outcome
@@ -31,6 +30,7 @@ from torchweft.frontend.tape.observation import Observation, require_deferrable
 from torchweft.frontend.tape.operands import Kind, Obstacle, is_exposed, slots_in
 from torchweft.frontend.tape.pending import Pending
 from torchweft.frontend.tape.tape import UNKNOWN, Tape
+from torchweft.frontend.tracing.recorder import tensors_in
 
 Args = Sequence[Any]
 Kwargs = Mapping[str, Any]

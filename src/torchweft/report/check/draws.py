@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 
-from torchweft.compat import private
+from torchweft.compat import private, schemas
 from torchweft.core import graph as aten_graph
 from torchweft.core.symbolic import SEED, Values, evaluator
-from torchweft.frontend import schemas
 from torchweft.frontend.compiled import draw_seed
 from torchweft.frontend.origins import user_line
 from torchweft.lowering.decompositions import RANDOM_DECOMPOSITIONS

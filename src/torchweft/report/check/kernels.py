@@ -17,7 +17,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.records import GraphRecord, KernelSummary
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import Values
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 from torchweft.ir.loops import Kernel
 from torchweft.report.check.draws import Draws
 from torchweft.report.check.interpreter import interpret, laid_out

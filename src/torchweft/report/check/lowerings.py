@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torchweft.compat import private
 from torchweft.core.registry import registry
 from torchweft.frontend.origins import user_line
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 from torchweft.lowering.decompositions import DECOMPOSITIONS
 from torchweft.lowering.table import LOWERINGS
 from torchweft.report.check.tolerance import Comparison, beyond_rounding

@@ -10,10 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchweft.compat import private
+from torchweft.compat import private, schemas
 from torchweft.core.graph import is_plain, with_strides
-from torchweft.frontend import schemas
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 
 # Words in the names of operators whose last bits are up to the implementation.
 _INEXACT = frozenset(

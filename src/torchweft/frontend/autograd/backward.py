@@ -11,8 +11,8 @@ from torch.fx import Graph
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import with_strides
 from torchweft.core.symbolic import Values, evaluator
-from torchweft.frontend import subclasses
-from torchweft.frontend.joint import Joint
+from torchweft.frontend.autograd.joint import Joint
+from torchweft.frontend.tracing import subclasses
 
 
 class Backward:

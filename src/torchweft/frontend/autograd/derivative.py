@@ -16,9 +16,9 @@ from torch import Tensor
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import autocast_devices
-from torchweft.frontend import subclasses
-from torchweft.frontend.joint import Argument, Function, Joint
-from torchweft.frontend.tracing import Tracer
+from torchweft.frontend.autograd.joint import Argument, Function, Joint
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

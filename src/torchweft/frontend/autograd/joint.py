@@ -16,12 +16,12 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
-from torchweft.frontend import shape_functions, subclasses
-from torchweft.frontend.aliasing import Storage, geometry
-from torchweft.frontend.boundary import Boundary, Result, Take, Written, plain_results
-from torchweft.frontend.subclasses import Assembler
-from torchweft.frontend.symbols import require_bound
-from torchweft.frontend.tracing import Tracer, reach_of
+from torchweft.frontend.autograd.boundary import Boundary, Result, Take, Written, plain_results
+from torchweft.frontend.tracing import shape_functions, subclasses
+from torchweft.frontend.tracing.aliasing import Storage, geometry
+from torchweft.frontend.tracing.subclasses import Assembler
+from torchweft.frontend.tracing.symbols import require_bound
+from torchweft.frontend.tracing.tracer import Tracer, reach_of
 
 Function = Callable[[Tracer, Sequence[Any]], Sequence[Any]]
 """Runs a program on the tracer's fake inputs."""

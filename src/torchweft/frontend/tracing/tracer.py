@@ -21,9 +21,9 @@ from torchweft.core.graph import TensorType
 from torchweft.core.interrupts import allow_interrupt
 from torchweft.core.options import Options
 from torchweft.core.symbolic import frozen
-from torchweft.frontend import subclasses
-from torchweft.frontend.composites import EagerComposites
-from torchweft.frontend.recorder import Recorder
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.composites import EagerComposites
+from torchweft.frontend.tracing.recorder import Recorder
 
 _CANNOT_BE_FAKED = (
     private.DataDependentOutputException,

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from torchweft.compat import dynamo
 from torchweft.core.devices import autocast
 from torchweft.core.options import Options
 from torchweft.core.records import Remark
-from torchweft.frontend import dynamo
 from torchweft.frontend.backend import Backend
 from torchweft.frontend.origins import Author, author_of_file
 
@@ -66,7 +66,7 @@ class _Call:
 
     def __exit__(self, *error: Any) -> None:
         backend = self._backend
-        backend.graph_breaks.update(dict.fromkeys(self._journal.graph_breaks()))
+        backend.graph_breaks.update((Remark(*x), None) for x in self._journal.graph_breaks())
         if not backend.has_been_called and dynamo.is_wanted() and not _is_raising():
             backend.has_been_called = True
             backend.warn_if_nothing_was_compiled()

@@ -18,7 +18,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from torchweft.compat.private import OpOverload, OpOverloadPacket
-from torchweft.frontend.recorder import tensors_in
+from torchweft.frontend.tracing.recorder import tensors_in
 
 _OPERATORS = (OpOverload, OpOverloadPacket, torch.library.CustomOpDef)
 _LIBRARIES = ("torch", "math", "operator", "_operator", "functools", "itertools", "builtins")

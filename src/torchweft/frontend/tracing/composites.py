@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from torchweft.compat import private
-from torchweft.frontend import recurrent, resampling
+from torchweft.frontend import recurrent
+from torchweft.frontend.tracing import resampling
 from torchweft.targets.registry import Targets
 
 _DROPOUTS = (

@@ -15,7 +15,8 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torchweft.compat import private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, deferred_evaluator, frozen
-from torchweft.frontend import formulas, recurrent
+from torchweft.frontend import recurrent
+from torchweft.frontend.dynamo import formulas
 
 _HOLD_GRAPHS = (
     "cond",

@@ -18,8 +18,8 @@ from torch.fx import Node
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import strided_view
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, deferred_evaluator, frozen
-from torchweft.frontend import subclasses
-from torchweft.frontend.aliasing import Storage, Storages, geometry
+from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.aliasing import Storage, Storages, geometry
 
 Take = Callable[[Sequence[Any], Sequence[Any], Values], Any]
 """From the inputs, the results of the level below, and the symbols' values."""

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
-from torchweft.compat import private
+from torchweft.compat import private, schemas
 from torchweft.compat.private import FakeTensor, OpOverload
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import has_target
@@ -26,10 +26,10 @@ from torchweft.core.graph import TensorType
 from torchweft.core.options import Options
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import frozen
-from torchweft.frontend import resampling, schemas, shape_functions
-from torchweft.frontend.aliasing import Storages, geometry
-from torchweft.frontend.effects import Effects, tensor_nodes
-from torchweft.frontend.layouts import as_in_eager
+from torchweft.frontend.tracing import resampling, shape_functions
+from torchweft.frontend.tracing.aliasing import Storages, geometry
+from torchweft.frontend.tracing.effects import Effects, tensor_nodes
+from torchweft.frontend.tracing.layouts import as_in_eager
 from torchweft.lowering.decompositions import (
     DECOMPOSITIONS,
     IN_PLACE_DECOMPOSITIONS,

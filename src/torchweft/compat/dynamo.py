@@ -16,8 +16,9 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx import GraphModule
 
 from torchweft.compat import private
-from torchweft.core.records import Remark
 
+Break = tuple[str, str]
+"""The user's line, and the cause."""
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _GUARD = re.compile(r"[\d/_!]+: (.*?)(?: +#.*)?$", re.MULTILINE)
@@ -70,14 +71,14 @@ def seconds_so_far() -> float:
     return (time.time_ns() - metrics._start_time_ns) / 1e9 if metrics.in_progress() else 0.0
 
 
-def break_that_ends(graph: GraphModule) -> Remark | None:
+def break_that_ends(graph: GraphModule) -> Break | None:
     reason = getattr(graph, "compile_subgraph_reason", None)
     return _graph_break(reason) if reason and reason.graph_break else None
 
 
-def _graph_break(reason: Any) -> Remark:
+def _graph_break(reason: Any) -> Break:
     line = user_line((frame.filename, frame.lineno) for frame in reason.user_stack)
-    return Remark(line or "?", _in_short(reason.reason))
+    return line or "?", _in_short(reason.reason)
 
 
 def _in_short(reason: str) -> str:
@@ -95,7 +96,7 @@ class Journal:
         self._breaks, frames = len(utils.graph_break_reasons), utils._compilation_metrics
         self._last_frame = frames[-1] if frames else None
 
-    def graph_breaks(self) -> list[Remark]:
+    def graph_breaks(self) -> list[Break]:
         frames = utils._compilation_metrics
         if not frames or frames[-1] is self._last_frame:
             return []
@@ -104,9 +105,9 @@ class Journal:
         return [*map(_graph_break, utils.graph_break_reasons[self._breaks :]), *given_up[::-1]]
 
 
-def _given_up(frame: Any) -> Remark:
+def _given_up(frame: Any) -> Break:
     file = frame.fail_user_frame_filename or frame.co_filename
     line = f"{file}:{frame.fail_user_frame_lineno or frame.co_firstlineno}" if file else "?"
     text = f"{frame.co_name or 'a function'} is left to PyTorch: {_in_short(frame.fail_reason)}"
     guard = frame.co_name is None and _GUARD.match(frame.recompile_reason or "")
-    return Remark(line, f"{text}, by {guard[1]}" if guard else text)
+    return line, f"{text}, by {guard[1]}" if guard else text

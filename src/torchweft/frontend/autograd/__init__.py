@@ -1,0 +1,1 @@
+"""What `compiled.py` needs to make a traced function and its backward one autograd node."""

@@ -1,0 +1,1 @@
+"""What `backend.py` needs to take a graph from Dynamo."""

@@ -1,0 +1,1 @@
+"""Records what a function does to fake tensors as a functional ATen graph."""
