@@ -26,30 +26,32 @@ from torchweft.core import drivers
 class AbsentGpu:
     """As much of Triton's driver as compiling needs. Each architecture counts as a device."""
 
-    def __init__(self, architecture: int) -> None:
+    def __init__(self, architecture: str) -> None:
+        is_amd = architecture.startswith("gfx")
+        vendor = ("hip", architecture, 64) if is_amd else ("cuda", int(architecture), 32)
         self.get_current_device = lambda: architecture
         self.get_current_stream = lambda device: 0
-        self.get_current_target = lambda: GPUTarget("cuda", architecture, 32)
+        self.get_current_target = lambda: GPUTarget(*vendor)
 
 
 class Compiler(drivers.Driver):
-    def __init__(self, architectures: list[int]) -> None:
+    def __init__(self, architectures: list[str]) -> None:
         super().__init__("cpu")
-        self.cubins: dict[int, dict[str, bytes]] = {number: {} for number in architectures}
+        self.cubins: dict[str, dict[str, bytes]] = {name: {} for name in architectures}
 
     def launch(self, kernel: Any, programs: int, warps: int, arguments: Any) -> None:
-        options = dict(drivers.COMPILER_OPTIONS, num_warps=warps, grid=(programs,))
         for architecture, cubins in self.cubins.items():
             triton.runtime.driver.set_active(AbsentGpu(architecture))
-            compiled = kernel.warmup(*arguments, **options)
-            cubins[compiled.hash] = compiled.asm["cubin"]
+            options = drivers.compiler_options(is_rocm=architecture.startswith("gfx"))
+            compiled = kernel.warmup(*arguments, num_warps=warps, grid=(programs,), **options)
+            cubins[compiled.hash] = compiled.kernel
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="default: all")
     parser.add_argument("--suite", default="workloads", help="a module that defines WORKLOADS")
-    parser.add_argument("--architectures", type=int, nargs="+", default=[80, 90])
+    parser.add_argument("--architectures", nargs="+", default=["80", "90"], help="or gfx942")
     arguments = parser.parse_args()
     for name in arguments.workloads or importlib.import_module(arguments.suite).WORKLOADS:
         compiler = Compiler(arguments.architectures)
@@ -59,9 +61,10 @@ def main() -> int:
             for batch in batches[:2]:
                 step(*batch)
         for architecture, cubins in compiler.cubins.items():
+            processor = f"sm_{architecture}" if architecture.isdigit() else architecture
             if not cubins or not all(cubin.startswith(b"\x7fELF") for cubin in cubins.values()):
-                raise RuntimeError(f"{name} gave no machine code for sm_{architecture}")
-            print(f"{name}: {len(cubins)} cubins for sm_{architecture}", flush=True)
+                raise RuntimeError(f"{name} gave no machine code for {processor}")
+            print(f"{name}: {len(cubins)} cubins for {processor}", flush=True)
     return 0
 
 

@@ -3,23 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import timeit
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, cuda
 
 from torchweft.core.collector import collecting_nothing
 from torchweft.core.errors import WeftError
 
-# A value that two kernels compute must come out the same, and denormals count as in eager.
-COMPILER_OPTIONS = (("enable_fp_fusion", False), ("enable_reflect_ftz", False))
 _TIMED_LAUNCHES = 20
+_SEED_BITS = 62
+_PHILOX_STEP = 4
+"""The offset of a CUDA generator must be a multiple of this."""
+
+
+def compiler_options(is_rocm: bool) -> dict[str, bool]:
+    """A value that two kernels compute must come out the same, and denormals count as in eager.
+
+    Triton raises for an option that only another vendor's compiler has.
+    """
+    flushes_denormals = "allow_flush_denorm" if is_rocm else "enable_reflect_ftz"
+    return {"enable_fp_fusion": False, flushes_denormals: False}
 
 
 class Driver:
-    """For Triton's interpreter, whose device is the host and does everything at once."""
+    """For the host, which is the device of Triton's interpreter and does everything at once."""
 
     def __init__(self, device: str) -> None:
         self.device = device
@@ -33,7 +45,12 @@ class Driver:
         return numpy.errstate(all="ignore")
 
     def launch(self, kernel: Any, programs: int, warps: int, arguments: Sequence[Any]) -> None:
-        kernel[(programs,)](*arguments, num_warps=warps, **dict(COMPILER_OPTIONS))
+        options = compiler_options(torch.version.hip is not None)
+        kernel[(programs,)](*arguments, num_warps=warps, **options)
+
+    def draw_seed(self) -> int:
+        """For a program's random numbers, from the device's default generator."""
+        return int(torch.randint(1 << _SEED_BITS, (), device="cpu"))
 
     def upload(self, vector: Tensor) -> Tensor:
         """The source may change as soon as this returns."""
@@ -60,31 +77,50 @@ class Driver:
 
 class CudaDriver(Driver):
     def name(self) -> str:
-        return torch.cuda.get_device_name(self.device)
+        return cuda.get_device_name(self.device)
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
-        return torch.cuda.device(self.device)
+        return cuda.device(self.device)
+
+    def draw_seed(self) -> int:
+        """The generator's state is on the host, so the GPU is not asked."""
+        _require_no_capture()
+        index = torch.device(self.device).index
+        generator = cuda.default_generators[cuda.current_device() if index is None else index]
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + _PHILOX_STEP)
+        digest = hashlib.blake2b(f"{seed} {offset}".encode(), digest_size=8).digest()
+        return int.from_bytes(digest) % (1 << _SEED_BITS)
 
     def upload(self, vector: Tensor) -> Tensor:
         if vector.is_cpu:  # PyTorch keeps the pinned block until the copy is done.
-            vector = _pinned_like(vector).copy_(vector)
+            _require_no_capture()
+            vector = self._pinned_like(vector).copy_(vector)
         return vector.to(self.device, non_blocking=True)
 
     def start_download(self, vector: Tensor) -> tuple[Tensor, Callable[[], None]]:
-        pinned = _pinned_like(vector).copy_(vector, non_blocking=True)
-        return pinned, torch.cuda.current_stream(self.device).record_event().synchronize
+        _require_no_capture()
+        pinned = self._pinned_like(vector).copy_(vector, non_blocking=True)
+        return pinned, cuda.current_stream(self.device).record_event().synchronize
+
+    def _pinned_like(self, vector: Tensor) -> Tensor:
+        return torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
 
     def stream(self) -> Hashable | None:
-        if torch.cuda.is_current_stream_capturing():
+        if cuda.is_current_stream_capturing():
             return None
-        return torch.cuda.current_stream(self.device).cuda_stream
+        return cuda.current_stream(self.device).cuda_stream
+
+    @functools.cached_property
+    def _capture_stream(self) -> cuda.Stream:
+        """Always the same, because the allocator reuses a block only on the stream that had it."""
+        return cuda.Stream(self.device)
 
     def record(self, work: Callable[[], None], after: Any) -> Any:
-        graph, pool = torch.cuda.CUDAGraph(), after and after.pool()
-        stream = torch.cuda.Stream(self.device)
+        graph, pool = cuda.CUDAGraph(), after and after.pool()
         # Other threads, such as a data loader's, go on using CUDA meanwhile.
         # To destroy an old graph would ruin the one that is being recorded.
-        with collecting_nothing(), torch.cuda.graph(graph, pool, stream, "thread_local"):
+        with collecting_nothing(), cuda.graph(graph, pool, self._capture_stream, "thread_local"):
             work()
         return graph
 
@@ -95,8 +131,8 @@ class CudaDriver(Driver):
             for _ in range(_TIMED_LAUNCHES):
                 work()
 
-        graph, stream = self.record(repeat, None), torch.cuda.current_stream(self.device)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph, stream = self.record(repeat, None), cuda.current_stream(self.device)
+        start, end = (cuda.Event(enable_timing=True) for _ in range(2))
         graph.replay()
         start.record(stream)
         graph.replay()
@@ -105,14 +141,20 @@ class CudaDriver(Driver):
         return start.elapsed_time(end) * 1e-3 / _TIMED_LAUNCHES
 
 
-def _pinned_like(vector: Tensor) -> Tensor:
-    if torch.cuda.is_current_stream_capturing():
+def _require_no_capture() -> None:
+    if cuda.is_current_stream_capturing():
         raise WeftError(
             "This compiled code exchanges numbers with the host, which `torch.cuda.graph` cannot "
-            "capture. Call it outside the capture: `compile_step` makes CUDA graphs by itself."
+            "capture. Call it outside the capture: Weft makes CUDA graphs by itself."
         )
-    return torch.empty(vector.shape, dtype=vector.dtype, device="cpu", pin_memory=True)
 
 
+@functools.cache
 def for_device(device: str) -> Driver:
     return CudaDriver(device) if device.startswith("cuda") else Driver(device)
+
+
+def default_generators() -> tuple[torch.Generator, ...]:
+    """The host's, and each GPU's unless a capture forbids reading them."""
+    has_gpus = cuda.is_initialized() and not cuda.is_current_stream_capturing()
+    return torch.default_generator, *(cuda.default_generators if has_gpus else ())

@@ -168,6 +168,12 @@ def tensor_types(node: Node) -> list[TensorType]:
     return [leaf for leaf in tree_leaves(node.meta.get("type")) if isinstance(leaf, TensorType)]
 
 
+def drawing_device(graph: Graph) -> str:
+    """That of its first random numbers, whose generator gives the seed of them all."""
+    draws = graph.find_nodes(op="call_function", target=uniform)
+    return str(draws[0].meta["type"].device) if draws else "cpu"
+
+
 def placeholders(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 

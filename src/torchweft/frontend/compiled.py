@@ -20,6 +20,7 @@ from torchweft import pipeline
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import CaptureError, Untraceable
+from torchweft.core.randomness import draw_seed
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
 from torchweft.frontend.autograd import batches
@@ -59,10 +60,6 @@ class _Run(NamedTuple):
     """Of `results`, among all of the function's."""
 
 
-def draw_seed() -> int:
-    return int(torch.randint(1 << 62, (), device="cpu"))
-
-
 class CompiledFunction:
     def __init__(
         self,
@@ -79,6 +76,7 @@ class CompiledFunction:
         self._replayable = Replayable.here(function)
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
             self.joint = joint = trace_joint(function, arguments, tracer)
+        self._generator = aten_graph.drawing_device(joint.graph)
         self._sizes = sizes = Sizes(fake_mode.shape_env)
         use, saved = Use(is_whole_step=is_step and not joint.differentiable), 0
         targets = Targets.local(options, use)
@@ -116,7 +114,7 @@ class CompiledFunction:
         if self._overlaps and self._overlaps(addresses, values):
             raise InputsOverlap
         if joint.draws:
-            values[SEED.name] = draw_seed() if seed is None else seed
+            values[SEED.name] = draw_seed(self._generator) if seed is None else seed
         if not joint.differentiable:
             results = self._results(flat, self._forward(inputs, values, None, addresses)[0], values)
         elif self._replayable.is_grad_enabled:

@@ -1,12 +1,9 @@
-"""A GPU that needs no hardware: the `meta` device, with memory of its own and a lazy stream.
-
-Nothing on the stream runs until the host waits for it, and fresh memory holds NaN, so a value that
-is read too early is wrong. A recording keeps the memory that it saw, as a CUDA graph does.
-"""
+"""A GPU that needs no hardware: the `meta` device, given values and the rules of `cuda_model`."""
 
 import contextlib
 
 import torch
+from cuda_model import GARBAGE, Cuda
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
@@ -18,11 +15,13 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.compat import private
-from torchweft.core.drivers import Driver
+from torchweft.core import drivers
+from torchweft.core.drivers import CudaDriver, Driver
 from torchweft.frontend.tape import modes
 
 aten = torch.ops.aten
 META = torch.device("meta")
+CHECKED_ON_THE_HOST = (aten.linalg_matrix_exp.default, aten._linalg_check_errors.default)
 
 
 def cross_entropy(logits, labels):
@@ -30,44 +29,24 @@ def cross_entropy(logits, labels):
     return aten.nll_loss_forward(logits.log_softmax(1), labels, None, 1, -100)[0]
 
 
-class Recording:
-    def __init__(self, gpu, work):
-        self.gpu, self.work = gpu, work
-
-    def replay(self):
-        self.gpu.log.append("replay")
-        self.gpu.queue += self.work
-
-
-class SimulatedGpu(Driver):
-    """`log` lists what Weft asks of it."""
+class SimulatedGpu(CudaDriver):
+    """The real driver, on a model of `torch.cuda`. `log` lists what Weft asks of it."""
 
     def __init__(self):
         super().__init__("meta")
-        self.log, self.queue, self.current_stream = [], [], 0
-        self.is_recording = False
-        self.storages = {}
+        self.cuda = Cuda()
+        self.log, self.generator = self.cuda.log, self.cuda.default_generators[0]
+        self.operators = []
+        """Those that PyTorch has launched, outside any graph."""
 
     def memory(self, tensor):
         """A host tensor over the memory of a tensor on the device; a copy of any other."""
         with _disable_current_modes():
             if not tensor.is_meta:
                 return tensor.detach().clone()
-            storage = tensor.untyped_storage()
-            if storage._cdata not in self.storages:
-                fresh = torch.full((storage.nbytes(),), 255, dtype=torch.uint8)
-                self.storages[storage._cdata] = storage, fresh.untyped_storage()
+            block = self.cuda.block_of(tensor.untyped_storage()).untyped_storage()
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-            return torch.empty(0, dtype=tensor.dtype).set_(
-                self.storages[storage._cdata][1], *layout
-            )
-
-    def synchronise(self):
-        assert not self.is_recording, "a recording cannot wait"
-        work, self.queue = self.queue, []
-        with _disable_current_modes(), Driver.current(self), torch.no_grad():
-            for action in work:
-                action()
+            return torch.empty(0, dtype=tensor.dtype).set_(block, *layout)
 
     @contextlib.contextmanager
     def current(self):
@@ -77,30 +56,18 @@ class SimulatedGpu(Driver):
     def launch(self, kernel, programs, warps, arguments):
         self.log.append("launch")
         arguments = tree_map_only(Tensor, self.memory, arguments)
-        self.queue.append(lambda: Driver.launch(self, kernel, programs, warps, arguments))
+        self.cuda.enqueue(lambda: Driver.launch(self, kernel, programs, warps, arguments))
 
     def upload(self, vector):
-        assert not self.is_recording, "a recording would keep this one value"
         self.log.append(f"upload {vector.numel()} {vector.dtype}")
-        return aten._to_copy(vector, device=META)
+        return super().upload(vector)
 
     def start_download(self, vector):
-        assert not self.is_recording
         self.log.append(f"download {vector.numel()} {vector.dtype}")
-        source, arrival = self.memory(vector), self.memory(torch.empty_like(vector))
-        self.queue.append(lambda: arrival.copy_(source))
-        return arrival, lambda: (self.log.append("wait"), self.synchronise())
+        return super().start_download(vector)
 
-    def stream(self):
-        return self.current_stream
-
-    def record(self, work, after):
-        log, queue = self.log, self.queue
-        self.log, self.queue, self.is_recording = [], [], True
-        work()
-        recording = Recording(self, self.queue)
-        self.log, self.queue, self.is_recording = [*log, "record"], queue, False
-        return recording
+    def _pinned_like(self, vector):
+        return torch.full((vector.nbytes,), GARBAGE, dtype=torch.uint8).view(vector.dtype)
 
 
 class Addresses(TorchFunctionMode):
@@ -132,29 +99,44 @@ class Operators(TorchDispatchMode):
             any(isinstance(x, FakeTensor) for x in tensors) or torch._guards.active_fake_mode()
         )
         is_ours = any(x.is_meta for x in tensors) or kwargs.get("device") == META
-        has_no_values = op.is_view or "empty" in op.__name__ or torch.Tag.inplace_view in op.tags
-        if is_traced or has_no_values or not is_ours or torch._C._meta_in_tls_dispatch_include():
+        if is_traced or not is_ours or torch._C._meta_in_tls_dispatch_include():
             return op(*args, **kwargs)
+        if op.overloadpacket is aten.to:  # Below autograd, it comes here whole.
+            with self:
+                return op.decompose(*args, **kwargs)
+        if op.is_view or "empty" in op.__name__ or torch.Tag.inplace_view in op.tags:
+            gpu.memory(tree_leaves(result := op(*args, **kwargs))[0])
+            return result
+        if not all(x.is_meta for x in tensors if x.dim()):
+            gpu.cuda.require_no_capture("a copy to or from pageable memory")
+        gpu.operators += [] if gpu.cuda.capture else [op]
         host_args, host_kwargs = tree_map_only(Tensor, gpu.memory, (args, kwargs))
         if kwargs.get("device") == META:
             host_kwargs["device"] = "cpu"
         elif op is aten._local_scalar_dense.default or kwargs.get("device"):
-            gpu.synchronise()
+            gpu.cuda.stream.synchronize()
             return op(*host_args, **host_kwargs)
         if op is aten.copy_.default and not args[0].is_meta:
-            gpu.synchronise()
-            return args[0].copy_(host_args[1])
+            gpu.cuda.enqueue(lambda: args[0].copy_(host_args[1]))
+            if args[2:] != (True,):
+                gpu.cuda.stream.synchronize()
+            return args[0]
+        if op in CHECKED_ON_THE_HOST:
+            gpu.cuda.stream.synchronize()
         result = op(*args, **kwargs)
         places = [x if x is None else gpu.memory(x) for x in tree_leaves(result)]
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        seeds = gpu.cuda.reserve_random_numbers() if draws else [0]
 
         def run():
-            for place, value in zip(
-                places, tree_leaves(op(*host_args, **host_kwargs)), strict=True
-            ):
+            with torch.random.fork_rng([]):
+                torch.default_generator.manual_seed(seeds[-1])
+                values = tree_leaves(op(*host_args, **host_kwargs))
+            for place, value in zip(places, values, strict=True):
                 if place is not None and not op._schema.is_mutable:
                     place.copy_(value)
 
-        gpu.queue.append(run)
+        gpu.cuda.enqueue(run)
         return result
 
 
@@ -162,7 +144,8 @@ class Operators(TorchDispatchMode):
 def simulating(monkeypatch):
     gpu = SimulatedGpu()
     monkeypatch.setenv("TORCHWEFT_TRITON_DEVICE", "meta")
-    monkeypatch.setattr("torchweft.core.drivers.for_device", lambda device: gpu)
+    monkeypatch.setattr(drivers, "cuda", gpu.cuda)
+    monkeypatch.setattr(drivers, "for_device", lambda x: gpu if x == "meta" else Driver(x))
 
     # A session would take `Operators` for a user's mode: defer nothing under it, and lift it.
     @contextlib.contextmanager

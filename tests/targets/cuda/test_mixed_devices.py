@@ -144,7 +144,7 @@ def test_the_device_gets_all_its_work_before_the_host_waits(simulated):
     args = torch.randn(3), torch.randn(4000), torch.randn(5)
     compiled = weft.compile(fn)
     assert_close(compiled(*args, "meta"), fn(*args, "cpu"), rtol=1e-4, atol=1e-4)
-    kinds = [entry.split()[0] for entry in simulated.log]
+    kinds = [entry.split()[0].replace("stall", "wait") for entry in simulated.log]
     assert list(dict.fromkeys(kinds)) == ["upload", "launch", "download", "wait"]
     assert kinds == sorted(kinds, key=kinds.index)
     assert [kinds.count(kind) for kind in ("upload", "download", "wait")] == [2, 2, 2]
@@ -152,7 +152,7 @@ def test_the_device_gets_all_its_work_before_the_host_waits(simulated):
 
 def test_nothing_waits_for_a_result_that_stays_on_the_device(simulated):
     weft.compile(lambda x: x.to("meta").softmax(0))(torch.randn(9))
-    assert simulated.queue and "wait" not in simulated.log
+    assert simulated.cuda.stream.queue and not {"wait", "stall"} & {*simulated.log}
 
 
 def test_a_backward_does_not_repeat_a_transfer(simulated):
@@ -160,7 +160,7 @@ def test_a_backward_does_not_repeat_a_transfer(simulated):
     out = weft.compile(lambda x: x.to("meta").sin())(x)
     simulated.log.clear()
     out.backward(torch.ones_like(out))
-    assert transfers(simulated) == ["download 30 torch.float32", "wait"]
+    assert transfers(simulated) == ["download 30 torch.float32", "stall"]
     assert_close(x.grad, x.cos())
 
 

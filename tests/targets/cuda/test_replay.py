@@ -13,7 +13,7 @@ SEEN = []
 
 @torch.library.custom_op("replay::note", mutates_args=())
 def note(x: torch.Tensor) -> None:
-    SEEN.append(x.cpu())
+    SEEN.append(x.to("cpu", copy=True))
 
 
 note.register_fake(lambda x: None)
@@ -59,7 +59,12 @@ def test_a_warm_step_is_one_replay(simulated):
     assert simulated.log.count("record") == 1
     simulated.log.clear()
     job.call()
-    assert [entry.split()[0] for entry in simulated.log] == ["upload", "replay", "download", "wait"]
+    assert [entry.split()[0] for entry in simulated.log] == [
+        "upload",
+        "replay",
+        "download",
+        "stall",
+    ]
 
 
 def test_each_replay_draws_fresh_numbers(second_device):
@@ -109,6 +114,7 @@ def test_another_stream_launches_kernels_one_by_one(simulated):
     job = Job("meta")
     job.train()
     simulated.log.clear()
-    simulated.current_stream += 1
+    simulated.cuda.synchronize()
+    simulated.cuda.stream = simulated.cuda.Stream()
     job.call()
     assert "launch" in simulated.log and "replay" not in simulated.log

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.compat import private
+from torchweft.core.drivers import default_generators
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import is_plain
 from torchweft.core.listening import listening
@@ -83,8 +84,7 @@ class Snapshot(State):
             self._rewinds.append(
                 functools.partial(numpy_random.set_state, numpy_random.get_state())
             )
-        gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        for value, path in [*((x, "") for x in (torch.default_generator, *gpus)), *roots]:
+        for value, path in [*((x, "") for x in default_generators()), *roots]:
             self.reach(value, path)
 
     @contextlib.contextmanager

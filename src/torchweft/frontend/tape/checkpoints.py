@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from torchweft.compat import private
+from torchweft.core.randomness import RandomState, random_state, restore
 from torchweft.frontend.tape.entries import Entry
 from torchweft.frontend.tape.modes import HOOKS
 from torchweft.frontend.tape.operands import Obstacle, slots_in
@@ -24,7 +25,7 @@ from torchweft.frontend.tape.operands import Obstacle, slots_in
 class _Region:
     hooks: Any
     frame: Any
-    random_state: Tensor
+    random_state: RandomState
 
 
 class _Enough(BaseException):
@@ -44,7 +45,7 @@ class Checkpoints:
                 return number
         if (frame := private.checkpoint_frame(hooks[0])) is None:
             raise Obstacle("`saved_tensors_hooks` must see each tensor that eager saves")
-        self.regions.append(_Region(hooks, frame, torch.get_rng_state()))
+        self.regions.append(_Region(hooks, frame, random_state()))
         return len(self.regions) - 1
 
     def saved_count(self, number: int | None) -> int:
@@ -63,9 +64,9 @@ class Checkpoints:
             yield
             return
         draws = any(entry.outcome.draws and entry.modes[HOOKS] == number for entry in entries)
-        if draws and region.random_state.numel():
-            torch.set_rng_state(region.random_state)
-            region.random_state = torch.empty(0)
+        if draws:
+            restore(region.random_state)
+            region.random_state = {}
         with torch.autograd.graph.saved_tensors_hooks(*region.hooks):
             yield
 

@@ -51,6 +51,8 @@ class Outcome(NamedTuple):
     """Whether it saves a tensor through a checkpoint."""
     work: int = 0
     """A rough count of its operators, in which a product counts for many."""
+    generator: str = "cpu"
+    """The device on which it draws."""
 
 
 class Guide(Protocol):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchweft.compat import private, schemas
-from torchweft.core.devices import has_target
+from torchweft.core.devices import HOST, has_target
 from torchweft.core.graph import is_plain
 from torchweft.core.registry import registry
 from torchweft.frontend import recurrent
@@ -78,10 +78,10 @@ class Observation(private.TorchDispatchMode):
         self.written: set[int] = set()
         self.obstacle: str | None = None
         self.draws = self.checks = False
-        self.work, self.seconds = 0, 0.0
+        self.work, self.seconds, self._generator = 0, 0.0, HOST
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, had_drawn = kwargs or {}, self.draws
         if not isinstance(op, private.OpOverload) or not self._is_known(op):
             self.obstacle = (
                 f"`{op.name()}` is not PyTorch's own operator, so it runs where it is called. "
@@ -102,6 +102,8 @@ class Observation(private.TorchDispatchMode):
         started = time.perf_counter()
         result = op(*args, **kwargs)
         self.seconds += time.perf_counter() - started
+        if self.draws > had_drawn:
+            self._generator = str(tensors_in(result)[0].device)
         return result
 
     def _is_known(self, op: Any) -> bool:
@@ -137,6 +139,7 @@ class Observation(private.TorchDispatchMode):
             self.draws,
             self.checks,
             work=self.work,
+            generator=self._generator,
         )
 
     def inputs_written(self) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from torchweft.core.randomness import RandomState, moved_since
+
 DROPOUTS = frozenset(
     getattr(torch.nn.functional, f"dropout{name}") for name in ("", "1d", "2d", "3d")
 )
@@ -16,24 +18,25 @@ DROPOUTS = frozenset(
 
 
 class Winding:
-    """Watches the generator during the first sights of one step."""
+    """Watches the generators during the first sights of one step."""
 
     def __init__(self) -> None:
-        self._states: set[int] = set()
-        self._seed = 0
+        self._states: set[tuple[torch.Generator, int]] = set()
+        self._seeds: dict[torch.Generator, int] = {}
 
     def forget(self) -> None:
         self._states.clear()
+        self._seeds.clear()
 
-    def is_seen(self, state: Tensor) -> bool:
-        """`state` is the generator's before a call that has just drawn."""
-        if torch.equal(state, torch.get_rng_state()):  # It drew on a GPU.
-            return False
-        before, self._seed = self._seed, torch.initial_seed()
-        was_seeded = bool(self._states) and before != self._seed
-        count = len(self._states)
-        self._states.add(hash(tuple(state.tolist())))
-        return was_seeded or len(self._states) == count
+    def is_seen(self, before: RandomState) -> bool:
+        """`before` is from before a call that has just drawn."""
+        is_seen = False
+        for generator in moved_since(before):
+            seed, state = generator.initial_seed(), hash(tuple(before[generator].tolist()))
+            was_seeded = self._seeds.setdefault(generator, seed) != seed
+            is_seen |= was_seeded or (generator, state) in self._states
+            self._states.add((generator, state))
+        return is_seen
 
 
 def ones_like(tensor: Tensor) -> Tensor:

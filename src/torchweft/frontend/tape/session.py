@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torchweft.compat import private
 from torchweft.core.graph import is_plain
 from torchweft.core.options import Options, TapeOptions
+from torchweft.core.randomness import RandomState, random_state
 from torchweft.frontend.tape import functions, modes
 from torchweft.frontend.tape.cutter import Cutter
 from torchweft.frontend.tape.entries import Key, Outcome
@@ -256,7 +257,7 @@ class Session(Cutter, TorchFunctionMode):
                 tape.last.obstacles[key] = str(obstacle)
                 raise
             seen = Observation(tape.slots, operands, self.fullgraph or self.defers_everything)
-        saved, state = tape.checkpoints.saved_count(key[1][HOOKS]), torch.get_rng_state()
+        saved, state = tape.checkpoints.saved_count(key[1][HOOKS]), random_state()
         with seen:
             result = func(*args, **kwargs)
         with private.disable_functions():
@@ -272,8 +273,8 @@ class Session(Cutter, TorchFunctionMode):
         self.ledger.overhead += time.perf_counter() - started - seen.seconds
         return result
 
-    def _require_in_order(self, seen: Observation, key: Key, random_state: Tensor) -> None:
-        if seen.draws and self.winding.is_seen(random_state):
+    def _require_in_order(self, seen: Observation, key: Key, before: RandomState) -> None:
+        if seen.draws and self.winding.is_seen(before):
             self.eager_random = True
         if seen.draws and self.eager_random and not (self.fullgraph or self.defers_everything):
             raise Obstacle("it must draw eager's own random numbers, in their order")

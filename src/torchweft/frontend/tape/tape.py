@@ -20,8 +20,9 @@ from torch import Tensor
 from torchweft.compat import private
 from torchweft.core.errors import WeftError
 from torchweft.core.interrupts import PostponedInterrupts
+from torchweft.core.randomness import draw_seed
 from torchweft.core.symbolic import Values
-from torchweft.frontend.compiled import InputsOverlap, draw_seed
+from torchweft.frontend.compiled import InputsOverlap
 from torchweft.frontend.origins import user_line
 from torchweft.frontend.tape import pending
 from torchweft.frontend.tape.checkpoints import Checkpoints
@@ -109,7 +110,8 @@ class Tape:
         tensors += made
         slots.by_id.update(zip(map(id, made), entry.results, strict=False))
         if entry.outcome.draws and self.seed is None and not self._paths.options.eager_random:
-            self.seed = draw_seed()  # Now, as Python may seed the generator before the tape runs.
+            # Now, as Python may seed the generator before the tape runs.
+            self.seed = draw_seed(entry.outcome.generator)
         if entry.outcome.differentiates:
             self._mark(entry.outcome.differentiates, requires_grad=True)
         self._append(entry, numbers, layouts)

@@ -16,8 +16,8 @@ from torch.fx import Graph
 
 from torchweft.compat import private, schemas
 from torchweft.core import graph as aten_graph
+from torchweft.core import randomness
 from torchweft.core.symbolic import SEED, Values, evaluator
-from torchweft.frontend.compiled import draw_seed
 from torchweft.frontend.origins import user_line
 from torchweft.lowering.decompositions import RANDOM_DECOMPOSITIONS
 from torchweft.report.check.references import uniform
@@ -38,8 +38,10 @@ class Draws:
     def __init__(self, lines: Collection[str] | None = None) -> None:
         self.lines = lines
         """Where a step's programs draw. PyTorch may draw elsewhere, in the middle of one."""
-        self.end: Tensor | None = None
-        """The generator's state after the call."""
+        self.end: randomness.RandomState | None = None
+        """The generators' states after the call."""
+        self.devices: dict[int, str] = {}
+        """The one whose generator gave each seed."""
         self.seeds: dict[int, dict[int, _Stream]] = {}
         self.is_in_eagers_order = True
 
@@ -47,6 +49,7 @@ class Draws:
         if SEED.name in values:
             streams = dict(_streams(graph, values))
             known = self.seeds.setdefault(values[SEED.name], streams)
+            self.devices.setdefault(values[SEED.name], aten_graph.drawing_device(graph))
             self.is_in_eagers_order &= streams.keys() <= known.keys()
 
 
@@ -99,7 +102,7 @@ class Replay(private.TorchDispatchMode):
         with mock.patch.multiple(torch, get_rng_state=get_rng_state, set_rng_state=set_rng_state):
             yield
         if self._draws.lines is not None and self._draws.end is not None:
-            self._is_in_step &= torch.equal(get(), self._draws.end)
+            self._is_in_step &= not randomness.moved_since(self._draws.end)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,11 +117,11 @@ class Replay(private.TorchDispatchMode):
 
     def _begin_next_program(self) -> None:
         if self._is_spent and self._program + 1 < len(self._seeds):
-            state = torch.default_generator.get_state()
-            if draw_seed() == self._seeds[self._program + 1][0]:
+            state, seed = randomness.random_state(), self._seeds[self._program + 1][0]
+            if randomness.draw_seed(self._draws.devices[seed]) == seed:
                 self._program, self._stream = self._program + 1, 0
             else:
-                torch.default_generator.set_state(state)
+                randomness.restore(state)
 
     def _as_weft(self, op: Any, args: Any, kwargs: Any) -> Any:
         seed, streams = self._seeds[self._program]

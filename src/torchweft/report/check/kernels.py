@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
+from torchweft.core.randomness import random_state
 from torchweft.core.records import GraphRecord, KernelSummary
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import Values
@@ -64,7 +65,7 @@ class Inspection:
                         watched.append(executable)
                         executable.inspector = functools.partial(self._run, record, is_backward)
             yield
-            self.draws.end = torch.default_generator.get_state()
+            self.draws.end = random_state()
         finally:
             for executable in watched:
                 executable.inspector = None
