@@ -59,6 +59,7 @@ profiler_range = torch._C._profiler._RecordFunctionFast
 increment_versions = torch._C._increment_version
 set_versions = torch._C._autograd._unsafe_set_version_counter
 TensorGuards = torch._C._dynamo.guards.TensorGuards
+dict_version = torch._C._dynamo.guards.dict_version
 optimize = torch._dynamo.optimize
 set_grad_enabled = torch._C._set_grad_enabled
 functorch = torch._C._functorch

@@ -96,9 +96,6 @@ class CompiledFunction:
         self._bumped = [n for n, bumps in joint.written_inside.items() if bumps]
         inputs = aten_graph.placeholders(forward)
         self._overlaps = OverlapCheck(inputs, joint.overwritten) if joint.overwritten else None
-        self._is_flat = not joint.has_subclasses and joint.graph_arguments == [
-            *range(len(arguments))
-        ]
         self._lock = threading.RLock()
         self._backwards: dict[int, Backward] = {}
         self._derivative = functools.lru_cache(_REMEMBERED_DERIVATIVES)(self._compile_derivative)
@@ -146,15 +143,10 @@ class CompiledFunction:
 
     def _flattened(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
         """The arguments without subclasses, and the inputs of the graph."""
-        joint = self.joint
-        if self._is_flat:
-            return args, [*args, *joint.constants]
-        flat = (
-            [part for arg in args for part in subclasses.parts(arg)]
-            if joint.has_subclasses
-            else args
-        )
-        return flat, [flat[n] for n in joint.graph_arguments] + joint.constants
+        joint, flat = self.joint, args
+        if joint.has_subclasses:
+            flat = [part for arg in args for part in subclasses.parts(arg)]
+        return flat, [*map(flat.__getitem__, joint.graph_arguments), *joint.constants]
 
     def _results(
         self, flat: Sequence[Any], outputs: Sequence[Tensor], values: Values

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -91,6 +92,8 @@ class Entry:
         self.inputs = range(start, start + len(self.kinds))
         self.results = range(self.inputs.stop, self.inputs.stop + len(self.outcome.results))
         self.end: int = self.results.stop
+        made_before = parent.in_all_results.stop if parent else 0
+        self.in_all_results: slice = slice(made_before, made_before + len(self.results))
         # These are the slots of the whole path so far, as `Outcome` has them for one call.
         outcome, new = self.outcome, self.inputs
         self.written: frozenset[int] = parent.written if parent else frozenset()
@@ -146,11 +149,15 @@ class Entry:
         count = len(values) - len(names)
         return values[:count], dict(zip(names, values[count:], strict=True))
 
-    def returned(self, tensors: Sequence[Any]) -> Any:
+    @functools.cached_property
+    def returned(self) -> Callable[[Sequence[Any]], Any]:
+        """Picks what the call returns from the tensors of the tape."""
         container, slots = self.outcome[:2]
         if container is None:
-            return None if slots[0] is None else tensors[slots[0]]
-        return container([None if slot is None else tensors[slot] for slot in slots])
+            return (lambda tensors: None) if slots[0] is None else operator.itemgetter(slots[0])
+        if None in slots:
+            return lambda tensors: container([None if n is None else tensors[n] for n in slots])
+        return lambda tensors: container([*map(tensors.__getitem__, slots)])  # type: ignore[arg-type]
 
     def store(self, returned: Any, tensors: Any) -> None:
         """The reverse of `returned`."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, compress, repeat
-from operator import attrgetter, is_not
+from itertools import chain
+from operator import attrgetter
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchweft.compat.private import dict_version
 from torchweft.frontend.tape.operands import StateKinds
 
 # The forward of each depends on its attributes alone, and changes none of them.
@@ -109,51 +110,41 @@ class WatchedModule:
 
     def __init__(self, module: nn.Module) -> None:
         self.module, self.kinds = module, StateKinds()
-        self.blueprint: Blueprint | None = None
-        self.has_dropout = False
         self._known: dict[Blueprint | None, Blueprint | None] = {}
-        self._parts: list[nn.Module] = []
-        self._tables: list[Any] = []
+        self._read()
 
     def tensors(self) -> list[Tensor] | None:
         """Those that `blueprint` takes, or None if the module's own Python has to run."""
-        held = [*chain.from_iterable(map(dict.values, self._tables))]
-        if not (self._parts and self._is_unchanged(held)):
-            if len(self._known) > _MOST_CHANGES:
-                return None
-            self._read()
-            return self.tensors() if self.blueprint else None
-        return [*compress(held, self._present)] if self.blueprint else None
-
-    def _is_unchanged(self, held: list[Any]) -> bool:
-        """Equal attributes are mostly the same objects, which makes comparing them quick."""
-        try:
-            return (
-                [*map(vars, self._parts)] == self._attributes
-                and [*map(_forward_of, self._parts)] == self._forwards
-                and [*map(is_not, held, repeat(None))] == self._present
-                and [*map(len, self._hooks)] == self._hook_counts
-                and self._children == self._children_before
-                and [*chain(*self._tables, *self._children)] == self._names
-                and _functions_of(functional) == self._functions
-            )
+        try:  # Equal attributes are mostly the same objects, which makes comparing them quick.
+            if (
+                [*map(dict_version, self._tables)] == self._versions
+                and [*map(_class_and_attributes, self._parts)] == self._attributes
+                and (not self._ordered or [*chain(*self._ordered)] == self._names)
+            ):
+                return self._tensors
         except (RuntimeError, ValueError):  # Tensors or arrays were compared.
-            return False
+            pass
+        if len(self._known) > _MOST_CHANGES:
+            return None
+        self._read()
+        return self._tensors
 
     def _read(self) -> None:
         self._parts = parts = [*_parts(self.module)]
-        self._attributes, self._forwards = [{**vars(x)} for x in parts], [*map(_forward_of, parts)]
-        self._tables = [vars(part)[name] for part in parts for name in _TABLES]
-        self._present = [x is not None for table in self._tables for x in table.values()]
-        self._hooks = [vars(part)[name] for part in parts for name in _HOOKS]
-        self._hook_counts = [*map(len, self._hooks)]
-        self._children = [part._modules for part in parts]
-        self._children_before = [children.copy() for children in self._children]
-        self._names = [*chain(*self._tables, *self._children)]  # Equal dicts may differ in order.
-        self._functions = _functions_of(functional)
+        self._attributes = [(type(part).forward, {**vars(part)}) for part in parts]
+        state = [vars(part)[name] for part in parts for name in _TABLES]
+        hooks = [vars(part)[name] for part in parts for name in _HOOKS]
+        children = [part._modules for part in parts]
+        self._tables = [*state, *hooks, *children, vars(functional)]
+        self._versions = [*map(dict_version, self._tables)]
+        # `move_to_end` leaves the version as it was.
+        self._ordered = [table for table in (*state, *children) if type(table) is not dict]
+        self._names = [*chain(*self._ordered)]
         blueprint = _blueprint(self.module)
         self.blueprint = self._known.setdefault(blueprint, blueprint)
+        held = [x for table in state for x in table.values() if x is not None]
+        self._tensors = held if blueprint else None
         self.has_dropout = any(type(part) is nn.Dropout and part.training for part in parts)
 
 
-_forward_of = attrgetter("__class__.forward")
+_class_and_attributes = attrgetter("__class__.forward", "__dict__")

@@ -180,11 +180,10 @@ class Slots:
         parts: list[Any] = []
         by_id = self.by_id
         for value in values:
-            kind = type(value)
-            if kind in _CONSTANTS:
+            if id(value) in by_id:
+                parts.append(by_id[id(value)])
+            elif (kind := type(value)) in _CONSTANTS:
                 parts.append(value)
-            elif (slot := by_id.get(id(value))) is not None:
-                parts.append(slot)
             elif kind is int or (kind is float and 0 < abs(value) < math.inf):
                 self.numbers.append(value)
                 parts.append(kind)
@@ -193,7 +192,8 @@ class Slots:
             elif isinstance(value, Tensor):
                 parts.append(self._input(value))
             elif kind is tuple or kind is list:
-                parts.append((kind, *self.template(value)))
+                known = [*map(by_id.get, map(id, value))] if kind is list else [None]
+                parts.append((kind, *(self.template(value) if None in known else known)))
             else:
                 parts.append(self._unusual(value))
         return tuple(parts)
@@ -246,10 +246,10 @@ class Slots:
 
     def of_state(self, tensors: Sequence[Tensor], describe: StateKinds) -> tuple[Any, ...]:
         """As `template`, for many tensors whose sizes do not vary."""
-        keys, first = [*map(id, tensors)], len(self.tensors)
-        slots = tuple(map(self.by_id.get, keys))
+        slots = tuple(map(self.by_id.get, map(id, tensors)))
         if None not in slots:
             return slots
+        keys, first = [*map(id, tensors)], len(self.tensors)
         if describe.placed[0] != (keys, slots, first):
             places = {key: n for n, key in enumerate(keys) if slots[n] is None}
             new = dict(zip(places, itertools.count(first)))

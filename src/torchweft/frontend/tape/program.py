@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,8 @@ _INTERIOR = "this result outlives the step, and so does one that is computed fro
 _MOST_INTERIOR = 16
 _FLOPS, _BYTES, _CALL = 5e10, 5e9, 6e-5
 """Per second, per second, and the seconds of a small call with its backward: a typical core's."""
+
+_value_of = operator.attrgetter("value")
 
 
 class Call(NamedTuple):
@@ -305,5 +308,5 @@ def _only_checked(entries: Sequence[Entry], live: Collection[int]) -> list[int]:
 def _read(kind: aten_graph.TensorType, tensors: Iterable[Tensor]) -> list[Any]:
     if kind.device.type == HOST:
         at = C_TYPES[kind.dtype].from_address  # `item` would take five times as long.
-        return [at(address).value for address in map(Tensor.data_ptr, tensors)]
+        return [*map(_value_of, map(at, map(Tensor.data_ptr, tensors)))]
     return torch.stack([x.reshape(()) for x in tensors]).tolist()  # One wait for the GPU.

@@ -8,6 +8,7 @@ are pending. At the first call that no guide knows, PyTorch runs those before it
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import time
 import weakref
@@ -48,7 +49,7 @@ class Precedent(NamedTuple):
     entries: Sequence[Entry] = ()
     layouts: Sequence[Sequence[Layout]] = ()
     shells: Sequence[Any] = ()
-    """Its pending tensors by slot. Nobody else holds them, and making one takes microseconds."""
+    """Its pending tensors in order. Nobody else holds them, and making one takes microseconds."""
 
 
 class Tape:
@@ -104,7 +105,7 @@ class Tape:
             and earlier[position] is entry
             and their_layouts[position] == layouts
         ):
-            made = spare[entry.results.start : entry.end]
+            made = spare[entry.in_all_results]
         else:
             made = pending.shells(self._pending_type, entry.outcome.results, layouts)
         tensors += made
@@ -241,8 +242,9 @@ class Tape:
         for slot in self.last.made_leaves:
             if sys.getrefcount(tensors[slot]) == _UNHELD:
                 tensors[slot].grad = None
-        counts = [*map(sys.getrefcount, tensors)]
-        return [slot for slot in self.last.all_results if counts[slot] > _UNHELD]
+        slots = self.last.all_results
+        counts = map(sys.getrefcount, map(tensors.__getitem__, slots))
+        return [*itertools.compress(slots, map(_UNHELD.__lt__, counts))]
 
     def _require_unchanged_inputs(self) -> None:
         for tensor, version in self.slots.versions:
@@ -284,10 +286,10 @@ class Tape:
                 self.interior = [(call.tensors[n], x) for n, x in interior if n in held]
             for slot in program.freed_inputs:
                 private.swap_contents(call.tensors[slot], results[slot])
-        self._leave_shells(held, program.inputs)
+        self._leave_shells(held)
         return True
 
-    def _leave_shells(self, swapped_out: dict[int, Tensor], inputs: Sequence[int]) -> None:
+    def _leave_shells(self, swapped_out: dict[int, Tensor]) -> None:
         tensors, slots = self.slots.tensors, self.last.all_results
         for slot, shell in swapped_out.items():
             tensors[slot] = shell
@@ -295,9 +297,7 @@ class Tape:
         if not (any(map(vars, shells)) or any(map(weakref.getweakrefcount, shells))):
             if self.last.rewired:
                 self._mark(self.last.rewired, requires_grad=False)
-            for slot in inputs:
-                tensors[slot] = None
-            self.precedent = Precedent(self.guide, self.entries, self._layouts, tensors.copy())
+            self.precedent = Precedent(self.guide, self.entries, self._layouts, shells)
         tensors.clear()
 
     def _run_in_pytorch(self, live: Collection[int], kept: Iterable[int]) -> list[Any]:
