@@ -104,7 +104,7 @@ def test_precision_casts_the_modules():
 
 
 def test_a_loop_that_is_mostly_python_keeps_only_its_optimizer_compiled(monkeypatch):
-    monkeypatch.setattr(ledger, "_TRIAL_STEPS", 6)
+    monkeypatch.setattr(ledger, "_WINDOW", 6)
 
     def loop():
         net, noise = small_net(), torch.zeros(3)
@@ -120,6 +120,26 @@ def test_a_loop_that_is_mostly_python_keeps_only_its_optimizer_compiled(monkeypa
     with pytest.warns(UserWarning, match="only the optimizers' steps"):
         assert compare_training(loop).compilations == 2
     assert modes == [0, 0]
+
+
+def test_rollouts_between_steps_count_against_watching(monkeypatch):
+    monkeypatch.setattr(ledger, "_WINDOW", 4)
+    monkeypatch.setattr(ledger, "_LONG_TRIAL", 2)
+
+    def loop():
+        net, noise = small_net(), torch.zeros(3)
+        optimizer = optim.Adam(net.parameters())
+        for step in range(11):
+            for _ in range(1000 if step == 5 else 0):
+                noise = noise / 2 + 1
+            modes.append(torch._C._len_torch_function_stack())
+            learn(optimizer, net(torch.randn(5, 3)).sum())
+        return net.state_dict()
+
+    modes = []
+    with pytest.warns(UserWarning, match="only the optimizers' steps"):
+        compare_training(loop)
+    assert sum(modes) == 8
 
 
 def test_a_long_loop_times_two_of_its_steps_in_pytorch(monkeypatch):

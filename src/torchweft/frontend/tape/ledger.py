@@ -15,10 +15,15 @@ _WINDOW, _MOST_UNCOMPILED = 32, 28
 """A session gives up once that many of the latest steps have run mostly in PyTorch."""
 _MOST_LABELS = 16
 _NOTICEABLY_SLOWER = 1.1
-_TRIAL_STEPS = 256
+_LONG_TRIAL = 8
+"""Of windows. Evaluations and rollouts come seldom, so only that many show their share."""
 _TIMED_IN_EAGER = range(96, 98)
-_SECONDS_A_CALL = 6e-6
-"""What a mode adds to a call that it lets run. It is not timed, so that runs repeat."""
+_SECONDS_A_CALL, _SECONDS_A_CUT = 6e-6, 4e-4
+"""What a mode adds to a call, and a cut to a step. They are not timed, so that runs repeat."""
+_MOSTLY_PYTHON = (
+    "the steps make many small calls that no program holds, so watching them costs more than "
+    "compiling saves. From here on only the optimizers' steps are compiled"
+)
 _WARM = "from two steps that ran in PyTorch"
 _COLD = "from a few cold steps, so it may be well too high"
 
@@ -43,17 +48,21 @@ class Ledger:
         self.calls = 0
         """That the mode has seen in this step."""
         self.is_in_vain = self.is_mostly_python = False
-        self._balance, self._steps = 0.0, 0
+        self._steps = 0
+        self._saved = self._saved_in_all = 0.0
+        """An estimate, for this step and for all, beside what compiling the optimizer saves."""
+        self._saved_lately: deque[float] = deque(maxlen=_WINDOW)
         self._uncompiled: deque[bool] = deque(maxlen=_WINDOW)
         self._timings: dict[object, _Timings] = defaultdict(_Timings)
         self._started = self._in_programs = 0.0
         self._before = 0.0, 0.0
         self._calls_compiled = self._calls_not = 0
-        self._has_compared = False
+        self._has_warned = False
 
     def begin_step(self, paths: Paths) -> None:
         self._started, self._before = time.perf_counter(), paths.seconds()
         self.overhead = self._in_programs = 0.0
+        self._saved = _SECONDS_A_CUT  # The last tape of a step is not cut.
         self._calls_compiled = self._calls_not = self.calls = 0
 
     @property
@@ -63,10 +72,11 @@ class Ledger:
 
     def count(self, tape: Tape, paths: Paths) -> None:
         """A tape that has just run."""
+        self._saved -= _SECONDS_A_CUT
         if tape.program:
             self._calls_compiled += len(tape.entries)
             self._in_programs += tape.seconds
-            self._balance += tape.program.seconds_saved
+            self._saved += tape.program.seconds_saved
         elif tape.is_recording or paths.is_worth_compiling(tape.last):
             self._calls_not += len(tape.entries)
 
@@ -93,22 +103,34 @@ class Ledger:
                 "so every later step runs in PyTorch. Pad or bucket what varies, so that steps "
                 "make the same calls"
             )
-        self._balance -= self.calls * _SECONDS_A_CALL
         self._steps += 1
-        if self._steps == _TRIAL_STEPS and self._balance < 0 and self._is_a_loop:
-            self.is_mostly_python = self._has_compared = True
-            return (
-                "the steps make many small calls that no program holds, so watching them costs "
-                "more than compiling saves. From here on only the optimizers' steps are compiled"
-            )
-        if self._steps == _TIMED_IN_EAGER.stop and not self._has_compared:
-            self._has_compared, gain = True, self.gain(paths)
-            if gain.speedup is not None and gain.speedup * _NOTICEABLY_SLOWER < 1:
-                return (
-                    f"a step takes {1 / gain.speedup:.1f} times as long as it did in PyTorch, and "
-                    f"only {gain.kernel_share:.0%} of it is tensor work that Weft has compiled"
-                )
-        return None
+        if not self._is_a_loop or self.is_mostly_python:
+            return None
+        trouble = self._judge_watching() or self._judge_speed(paths)
+        is_news, self._has_warned = not self._has_warned, self._has_warned or bool(trouble)
+        return trouble if is_news else None
+
+    def _judge_watching(self) -> str | None:
+        saved = self._saved - self.calls * _SECONDS_A_CALL
+        self._saved_lately.append(saved)
+        self._saved_in_all += saved
+        windows, is_within_one = divmod(self._steps, _WINDOW)
+        if is_within_one:
+            return None
+        loses_in_all = windows >= _LONG_TRIAL and self._saved_in_all < 0
+        self.is_mostly_python = loses_in_all or max(self._saved_lately) < 0
+        return _MOSTLY_PYTHON if self.is_mostly_python else None
+
+    def _judge_speed(self, paths: Paths) -> str | None:
+        if self._steps != _TIMED_IN_EAGER.stop:
+            return None
+        gain = self.gain(paths)
+        if gain.speedup is None or gain.speedup * _NOTICEABLY_SLOWER >= 1:
+            return None
+        return (
+            f"a step takes {1 / gain.speedup:.1f} times as long as it did in PyTorch, and "
+            f"only {gain.kernel_share:.0%} of it is tensor work that Weft has compiled"
+        )
 
     def gain(self, paths: Paths) -> Gain:
         steps = max((timings.count for timings in self._timings.values()), default=0)

@@ -95,7 +95,7 @@ class Session(Cutter, TorchFunctionMode):
     @property
     def takes_updates(self) -> bool:
         """Whether to put an optimizer's step on the tape, which needs no mode."""
-        if self.ledger.is_mostly_python:
+        if self.ledger.is_mostly_python and not self.ledger.is_timing_eager:
             return threading.get_ident() == self._thread and not private.function_modes()
         return self.is_listening
 
@@ -192,12 +192,11 @@ class Session(Cutter, TorchFunctionMode):
             cause = modes.why_not_deferred()
             self.cut_behind(cause)
             raise Obstacle(cause)
-        if self.tape.entries and settings[INFERENCE] != self.tape.last.modes[INFERENCE]:
+        if settings[INFERENCE] != self.tape.last.modes[INFERENCE]:
             self.cut("inference mode begins or ends")
-        checkpoints = self.tape.checkpoints
-        if settings[HOOKS] is None or checkpoints.is_repeating:
+        if settings[HOOKS] is None or self.tape.checkpoints.is_repeating:
             return settings
-        return *settings[:HOOKS], checkpoints.number_of(settings[HOOKS])
+        return *settings[:HOOKS], self.tape.checkpoints.number_of(settings[HOOKS])
 
     def follow(self, key: Key) -> Any:
         tape = self.tape
