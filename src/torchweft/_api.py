@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from torchweft.compat import private
+from torchweft.compat.attributes import overload_of, schema_of
 from torchweft.compat.settings import optimize
 from torchweft.compat.wrapper import keep_names
 from torchweft.core.options import Options, TapeOptions
@@ -141,7 +142,7 @@ def last_backward_traces(compiled: Any) -> list[Trace]:
 def _overload(op: Any) -> private.OpOverload:
     if isinstance(op, private.OpOverloadPacket) and op.overloads() == ["default"]:
         return op.default
-    op = getattr(op, "_opoverload", op)
+    op = overload_of(op)
     if not isinstance(op, private.OpOverload):
         raise TypeError(
             f"expected one operator, such as torch.ops.library.name.default, not {op!r}"
@@ -150,7 +151,7 @@ def _overload(op: Any) -> private.OpOverload:
 
 
 def _require_no_alias(op: private.OpOverload, role: str) -> None:
-    schema = op._schema
+    schema = schema_of(op)
     if any(value.alias_info for value in (*schema.arguments, *schema.returns)):
         raise ValueError(f"{op} writes to or aliases an argument, so it cannot {role}")
 

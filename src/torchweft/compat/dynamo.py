@@ -1,4 +1,4 @@
-"""Why Dynamo compiles a frame and why it ends a graph, read from its private records."""
+"""What Dynamo's graphs hold, and from its private records, why it compiles and ends them."""
 
 from __future__ import annotations
 
@@ -19,6 +19,22 @@ from torchweft.compat import private
 
 Break = tuple[str, str]
 """The user's line, and the cause."""
+PACKAGE = "torch._dynamo."
+VMAP_NESTING = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
+RETURN_NO_VALUE = (
+    *VMAP_NESTING,
+    "_enter_autocast",
+    "_exit_autocast",
+    "_set_grad_enabled",
+    "lazy_load_decompositions",
+    "setitem",
+)
+PURE_MODULES = frozenset(
+    """_operator math torch torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft
+    torch._ops.aten torch._tensor torch.functional torch.nn.functional
+    torch.amp.autocast_mode""".split()
+)
+"""Their functions reach nothing but their operands."""
 _TORCH_FOLDER = f"{Path(torch.__file__).parent}/"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _GUARD = re.compile(r"[\d/_!]+: (.*?)(?: +#.*)?$", re.MULTILINE)

@@ -1,5 +1,7 @@
 """The private PyTorch names that only joint graphs need."""
 
+from operator import attrgetter
+
 import torch
 from torch._functorch._aot_autograd import descriptors as aot_descriptors
 from torch._functorch._aot_autograd.schemas import JointWithDescriptors
@@ -23,10 +25,7 @@ ON_COPIES = {
 }
 """How PyTorch's graphs call an operator that writes, and what that means."""
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
-
-
-def is_in_forward_mode() -> bool:
-    return torch.autograd.forward_ad._current_level >= 0
+aot_state_of = attrgetter("_aot_state")
 
 
 __all__ = [

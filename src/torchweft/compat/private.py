@@ -31,7 +31,14 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
     unset_fake_temporarily,
 )
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_unbacked_symbols,
+    guard_or_false,
+    rebind_unbacked,
+)
 from torch.nn.modules.module import _has_any_global_hook as has_global_module_hooks
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
@@ -89,6 +96,8 @@ ErrorNode = torch._C._functions.Error  # type: ignore[attr-defined]
 enter_profiler_range = torch.ops.profiler._record_function_enter_new
 leave_profiler_range = torch.ops.profiler._record_function_exit._RecordFunction
 is_all_true = torch._is_all_true
+assume = torch._check
+nn_functions = torch._C._nn
 RUNS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 _function_mode_at = torch._C._get_function_stack_at
@@ -294,6 +303,7 @@ def compiling(is_compiling: bool = True) -> Iterator[None]:
 __all__ = [
     "DataDependentOutputException",
     "DeviceContext",
+    "DimDynamic",
     "DynamicOutputShapeException",
     "FakeScriptObject",
     "FakeTensor",
@@ -317,11 +327,14 @@ __all__ = [
     "declared_effect",
     "decomposition_table",
     "enable_python_dispatcher",
+    "free_unbacked_symbols",
+    "guard_or_false",
     "has_global_module_hooks",
     "int_oo",
     "is_traceable_wrapper_subclass",
     "maybe_to_fake_obj",
     "no_python_dispatcher",
+    "rebind_unbacked",
     "suggest_memory_format",
     "unset_fake_temporarily",
 ]

@@ -11,6 +11,10 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 _INNER = "_orig_mod."
 
 
+def unwrapped(compiled: Any) -> Any:
+    return getattr(compiled, "_orig_mod", compiled)
+
+
 def keep_names(wrapper: Module, module: Module) -> None:
     """Checkpoints then pass between the two. Those of `torch.compile` load as well."""
 

@@ -17,7 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchweft.compat.attributes import is_zero_tensor
+from torchweft.compat.private import OpOverload
+from torchweft.compat.pytree import tree_leaves, tree_map_only
 
 _SHORT_TYPES = {"bool": "b8", "bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -81,7 +84,7 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     is_laid_out = actual == strides or all(
         n <= 1 or s == t for n, s, t in zip(tensor.shape, actual, strides, strict=True)
     )
-    if is_laid_out and not (tensor.is_neg() or tensor._is_zerotensor()):
+    if is_laid_out and not (tensor.is_neg() or is_zero_tensor(tensor)):
         return tensor if actual == strides else tensor.as_strided(tensor.shape, strides)
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
@@ -147,7 +150,7 @@ def operator_of(node: Node) -> Any:
 
 def operator_name(node: Node) -> str:
     op = operator_of(node)
-    if isinstance(op, torch._ops.OpOverload | OnCopies | str):
+    if isinstance(op, OpOverload | OnCopies | str):
         return str(op)
     return str(op.__name__)
 

@@ -14,6 +14,7 @@ import sympy
 import torch
 from torch.fx.node import map_aggregate
 
+from torchweft.compat.attributes import original_expr_of
 from torchweft.compat.private import PythonPrinter
 
 Values = dict[str, Any]
@@ -34,7 +35,7 @@ def frozen(number: Any) -> Any:
 
 def first_spelling(number: Any) -> Any:
     """Like `frozen`, but it stays the same when a trace learns more about the symbols."""
-    return number.node._expr if isinstance(number, SYMBOLIC_TYPES) else number
+    return original_expr_of(number) if isinstance(number, SYMBOLIC_TYPES) else number
 
 
 class _Printer(PythonPrinter):

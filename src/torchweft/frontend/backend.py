@@ -12,13 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.fx import GraphModule, Interpreter, Node
-from torch.fx.experimental.symbolic_shapes import rebind_unbacked
-from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
 
 from torchweft.compat import dynamo, private
+from torchweft.compat.attributes import forward_mode_level
+from torchweft.compat.pytree import tree_flatten, tree_unflatten
 from torchweft.compat.repairs import repair
 from torchweft.core.devices import autocast
 from torchweft.core.errors import Untraceable
@@ -118,7 +117,7 @@ class Backend:
         compilation.trials.append(weakref.ref(trial))
 
         def run(*args: Any) -> Any:
-            if forward_ad._current_level >= 0:  # Dynamo has no guard on it.
+            if forward_mode_level() >= 0:  # Dynamo has no guard on it.
                 _list_fallback(graph, compilation, _FORWARD_MODE)
                 return program.eager(*args)
             started = time.perf_counter()
@@ -150,7 +149,7 @@ def _user_line(node: Node) -> str | None:
 
 def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:
     """Dynamo's own examples have the symbolic sizes, which its guards are written in."""
-    if forward_ad._current_level >= 0:
+    if forward_mode_level() >= 0:
         raise Untraceable(_FORWARD_MODE)
     context = private.TracingContext.try_get()
     fake_mode = (
@@ -253,7 +252,7 @@ class _Interpreter(Interpreter):
             )
             and private.TracingContext.try_get()
         ):
-            rebind_unbacked(shape_env, node, result)
+            private.rebind_unbacked(shape_env, node, result)
         return result
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:

@@ -17,15 +17,15 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torchweft import pipeline
-from torchweft.compat import private
+from torchweft.compat import batches, private
+from torchweft.compat.attributes import function_of, version_of
+from torchweft.compat.batches import Gradients
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.randomness import draw_seed
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
-from torchweft.frontend.autograd import batches
 from torchweft.frontend.autograd.backward import Backward
-from torchweft.frontend.autograd.batches import Gradients
 from torchweft.frontend.autograd.derivative import Replayable, Signature
 from torchweft.frontend.autograd.joint import Argument, Component, Function, trace_joint
 from torchweft.frontend.autograd.overlap import OverlapCheck
@@ -310,11 +310,11 @@ class CompiledFunction:
 
 
 def _versions(values: Sequence[Any]) -> list[int]:
-    return [x._version if isinstance(x, Tensor) and not x.is_inference() else 0 for x in values]
+    return [version_of(x) if isinstance(x, Tensor) and not x.is_inference() else 0 for x in values]
 
 
 def is_compiled(node: Any) -> bool:
-    return getattr(node, "_forward_cls", None) is _Node
+    return function_of(node) is _Node
 
 
 class _Node(torch.autograd.Function):

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import sympy
 import torch
 
+from torchweft.compat.attributes import schema_of
 from torchweft.compat.private import OpOverloadPacket
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -47,7 +48,7 @@ def overloads(ops: Iterable[Any]) -> list[Any]:
             found.append(op)
             continue
         for overload in (getattr(op, name) for name in op.overloads()):
-            schema = overload._schema
+            schema = schema_of(overload)
             named = any(
                 "Dimname" in str(a.real_type) or a.name == "names" for a in schema.arguments
             )

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import graph
 
 aten = torch.ops.aten

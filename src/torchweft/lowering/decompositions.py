@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweft.compat.attributes import overload_name_of, schema_of
 from torchweft.compat.private import decomposition_table
 from torchweft.lowering.builder import Rules, overloads
 
@@ -212,7 +213,7 @@ def one_by_one(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """A `_foreach_` operator, as the operator for each of its tensors."""
     name = op.overloadpacket.__name__.removeprefix("_foreach_")
     single = _ONE_OF_EACH.get(name) or getattr(Tensor, name, None)
-    has_tensor_of_scalars = name.startswith("addc") and op._overloadname == "Tensor"
+    has_tensor_of_scalars = name.startswith("addc") and overload_name_of(op) == "Tensor"
     if single is None or has_tensor_of_scalars or not isinstance(args[0], list) or "out" in kwargs:
         return NotImplemented
     results = []
@@ -220,7 +221,7 @@ def one_by_one(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         each = [arg[n] if isinstance(arg, list) else arg for arg in args]
         weight = {"value": each.pop()} if name.startswith("addc") and len(each) == 4 else {}
         results.append(single(*each, **({} if name == "copy_" else kwargs), **weight))
-    return None if op._schema.is_mutable else results
+    return None if schema_of(op).is_mutable else results
 
 
 def _unscale(grads: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from torchweft.compat.attributes import schema_of
 from torchweft.compat.private import OpOverload
+from torchweft.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST, has_target
 from torchweft.core.errors import Untraceable
@@ -63,13 +64,13 @@ def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     """Every argument by position, with defaults filled in."""
     if not isinstance(op, OpOverload):
         return list(args)
-    omitted = op._schema.arguments[len(args) :]
+    omitted = schema_of(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)]
 
 
 def _scalars(op: Any, arguments: list[Any]) -> list[float]:
     """The known numbers that the schema calls `Scalar`."""
-    declared = op._schema.arguments if isinstance(op, OpOverload) else ()
+    declared = schema_of(op).arguments if isinstance(op, OpOverload) else ()
     return [
         given
         for given, argument in zip(arguments, declared, strict=False)

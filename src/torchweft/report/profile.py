@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
-from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import drivers
 from torchweft.core.devices import HOST
 from torchweft.core.records import GraphRecord, KernelSummary

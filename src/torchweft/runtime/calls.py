@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from torchweft.compat.private import below_autograd, disable_autocast
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import drivers
 from torchweft.core.devices import HOST
 from torchweft.core.errors import PlanError, WrongResult

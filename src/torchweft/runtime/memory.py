@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from torchweft.compat.attributes import handle_of
 from torchweft.compat.private import empty_strided_cpu, storage_use_count
 
 # The system's allocator keeps smaller blocks mapped by itself.
@@ -20,7 +21,7 @@ _SLACK = 1.25
 
 def _is_idle(blocks: list[UntypedStorage], n: int) -> bool:
     """Whether the pool alone refers to the block, from C++ and from Python."""
-    return storage_use_count(blocks[n]._cdata) == 1 and sys.getrefcount(blocks[n]) == 2
+    return storage_use_count(handle_of(blocks[n])) == 1 and sys.getrefcount(blocks[n]) == 2
 
 
 class Memory:

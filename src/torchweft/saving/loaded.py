@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweft.compat.attributes import is_zero_tensor
 from torchweft.core.errors import SavedStepError, WrongResult
 from torchweft.saving import codec, library, stages
 from torchweft.saving import folder as folders
@@ -105,7 +106,7 @@ class LoadedStep:
             others = (_storage(other) for m, other in tensors.items() if m != n)
             if n in written and (is_state or _storage(tensor) in others):
                 raise ValueError(f"The step writes to {entry.name}, which shares its memory")
-            is_lazy = tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
+            is_lazy = tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor)
             needs_copy = is_state or is_lazy or n in written or tensor.stride() != entry.strides
             table[n] = entry.empty().copy_(tensor) if needs_copy else tensor
         return written

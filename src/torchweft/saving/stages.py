@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from torchweft.compat.pytree import tree_map_only
 from torchweft.core.errors import SavedStepError
 from torchweft.core.graph import OnCopies
 from torchweft.core.symbolic import Values

@@ -7,8 +7,8 @@ from typing import Any
 
 import sympy
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import OnCopies, TensorType
 from torchweft.core.symbolic import python_source

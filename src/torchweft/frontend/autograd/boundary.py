@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torchweft.compat.attributes import base_of
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import strided_view
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, deferred_evaluator, frozen
@@ -35,7 +36,7 @@ class Result:
 
     def among(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> Tensor:
         tensor = (inputs if self.is_input else outputs)[self.position]
-        return tensor._base if self.is_base else tensor
+        return base_of(tensor) if self.is_base else tensor
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def _result(position: int) -> Take:
 
 def is_plain_view(tensor: Tensor) -> bool:
     """Whether autograd differentiates the tensor as a view of its base and nothing more."""
-    base, node = tensor._base, tensor.grad_fn
+    base, node = base_of(tensor), tensor.grad_fn
     if base is None or not tensor.requires_grad:
         return False
     if node is None or not base.requires_grad:
@@ -99,7 +100,7 @@ class Boundary:
             if isinstance(x, Tensor) and subclasses.parts(x)[0] is x
         }
         distinct = {id(x): x for x in outputs if isinstance(x, Tensor)}.values()
-        self._sharers = Counter(id(x._base) if is_plain_view(x) else id(x) for x in distinct)
+        self._sharers = Counter(id(base_of(x)) if is_plain_view(x) else id(x) for x in distinct)
         self.takes = [self._take(output, position) for position, output in enumerate(outputs)]
 
     def add(self, tensor: Tensor, result: Result) -> int:
@@ -118,7 +119,7 @@ class Boundary:
             return lambda inputs, results, values: compute(values)
         if id(output) in self._inputs:
             return _input(self._inputs[id(output)])
-        is_plain, base = subclasses.parts(output)[0] is output, output._base
+        is_plain, base = subclasses.parts(output)[0] is output, base_of(output)
         if is_plain_view(output) and (id(base) in self._inputs or self._sharers[id(base)] > 1):
             assert base is not None
             if not is_plain or 0 in map(frozen, base.stride()):

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torchweft.compat import private
+from torchweft.compat.attributes import version_of
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
@@ -99,7 +100,7 @@ class Before:
         storages = [*map(tracer.recorder.storages.of, subclasses.parts(tensor))]
         with torch.inference_mode(False), torch.enable_grad():
             edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
-        return cls(storages, tensor._version, edge, tensor.grad_fn)
+        return cls(storages, version_of(tensor), edge, tensor.grad_fn)
 
     def check(self, tensor: Tensor, tracer: Tracer) -> None:
         for part, storage in zip(subclasses.parts(tensor), self.storages, strict=True):
@@ -216,7 +217,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     is_training = bool(changes_history) or any(x.requires_grad for x in boundary.tensors)
     written_outside, written_inside = [], {}
     for n, old in written.items():
-        bumps = inputs[n]._version != old.version
+        bumps = version_of(inputs[n]) != old.version
         if is_training and inputs[n].requires_grad:
             result = boundary.add(inputs[n], Result(True, n))
             written_outside.append(Written(n, result, n in changes_history, bumps))

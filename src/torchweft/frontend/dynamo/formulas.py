@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from torchweft.compat.attributes import derivative_formula
 from torchweft.compat.private import OpOverload, OpOverloadPacket
 from torchweft.frontend.tracing.recorder import tensors_in
 
@@ -32,24 +33,11 @@ def why_not_traced(target: Any, result: Any) -> str | None:
     for node in (tensor.grad_fn for tensor in tensors_in(result)):
         if isinstance(node, BackwardCFunction):
             seen: set[Any] = set()
-            names = (name for part in _formula(node) for name in _state_of(part, "itself", seen))
+            parts = derivative_formula(node)
+            names = (name for part in parts for name in _state_of(part, "itself", seen))
             if name := next(names, None):
                 return f"the backward of {target} uses `{name}`, which may change"
     return None
-
-
-def _formula(node: Any) -> list[Any]:
-    """The user's functions: those given to `register_autograd`, or those of a `Function`."""
-    function = node._forward_cls
-    if not function.__name__.startswith("GeneratedBackwardFor"):
-        return [function.backward, function.setup_context]
-    pending = [function.backward]
-    while pending:  # An operator that takes lists has one more wrapper.
-        reached = inspect.getclosurevars(pending.pop()).nonlocals
-        if info := reached.get("info"):
-            return [f for f in (info._backward_fn, info._setup_context_fn) if f is not None]
-        pending += (value for value in reached.values() if isinstance(value, FunctionType))
-    return [node]
 
 
 def _state_of(value: Any, name: str, seen: set[Any]) -> Iterator[str]:

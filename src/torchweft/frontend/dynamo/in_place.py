@@ -12,18 +12,19 @@ from typing import Any
 
 from torch.nn import Module
 
+from torchweft.compat.attributes import MODULE_CALL, MODULE_OVERRIDE
 from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
 
 
 def is_compiled(module: Any) -> bool:
-    return isinstance(module, Module) and module._compiled_call_impl is not None
+    return isinstance(module, Module) and getattr(module, MODULE_OVERRIDE) is not None
 
 
 def note(compilations: Sequence[Compilation]) -> None:
     """Gives them to each module that is compiled in place and is being called."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    calls = (frame for frame in frames if frame.f_code is Module._wrapped_call_impl.__code__)
+    calls = (frame for frame in frames if frame.f_code is MODULE_CALL)
     for module in {*filter(is_compiled, (frame.f_locals["self"] for frame in calls))}:
         registry().by_module.setdefault(module, []).extend(compilations)
 

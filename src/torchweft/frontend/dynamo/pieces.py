@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from torchweft.compat import private
+from torchweft.compat import dynamo, private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, deferred_evaluator, frozen
 from torchweft.frontend import recurrent
 from torchweft.frontend.dynamo import formulas
@@ -28,15 +28,6 @@ _HOLD_GRAPHS = (
     "invoke_subgraph",
 )
 _MOST_UNROLLED_STEPS = 64
-_NESTING = {"_vmap_increment_nesting": 1, "_vmap_decrement_nesting": -1}
-_RETURN_NO_VALUE = (
-    *_NESTING,
-    "_enter_autocast",
-    "_exit_autocast",
-    "_set_grad_enabled",
-    "lazy_load_decompositions",
-    "setitem",
-)
 
 
 def example_of(node: Node) -> Any:
@@ -74,7 +65,7 @@ def can_be_cut(module: GraphModule) -> bool:
     if not any(map(reason_for, calls)) or any(
         node.meta.get("unbacked_bindings")
         or (node.target == "item" and isinstance(example_of(node), torch.SymInt))
-        or not ("example_value" in node.meta or _name(node) in _RETURN_NO_VALUE)
+        or not ("example_value" in node.meta or _name(node) in dynamo.RETURN_NO_VALUE)
         for node in calls
     ):
         return False
@@ -86,7 +77,7 @@ def can_be_cut(module: GraphModule) -> bool:
         crossing = [] if runs_in_pytorch else _operands(nodes) + _results(nodes)
         if (
             is_grad_enabled != torch.is_grad_enabled()
-            or sum(_NESTING.get(_name(node), 0) for node in nodes)
+            or sum(dynamo.VMAP_NESTING.get(_name(node), 0) for node in nodes)
             or not all(map(_can_cross, crossing))
         ):
             return False

@@ -12,17 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
-from torchweft.compat import private
+from torchweft.compat import dynamo, private
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.frontend.tape import modes
 
 _RUNS = 3
-_PURE_MODULES = frozenset(
-    """_operator math torch torch._C torch._C._nn torch._C._linalg torch._C._special torch._C._fft
-    torch._tensor torch.functional torch.nn.functional torch.amp.autocast_mode""".split()
-)
 
 
 class _Like(NamedTuple):
@@ -106,4 +102,4 @@ def _is_pure(node: Node) -> bool:
     if node.op != "call_function":
         return node.op in ("placeholder", "call_method", "output")
     module = getattr(node.target, "__module__", None) or ""
-    return module in _PURE_MODULES or module == "torch._ops.aten" or node.target is getattr
+    return module in dynamo.PURE_MODULES or node.target is getattr

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from torchweft.compat.attributes import is_derived
+
 _CONTAINERS = (list, dict, set)
 
 
@@ -16,15 +18,6 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _contents(container: Any) -> list[Any]:
     return [*container, *container.values()] if isinstance(container, dict) else [*container]
-
-
-def _is_derived(module: torch.nn.Module, name: str) -> bool:
-    """PyTorch makes these from the parameters on every call, as for `weight_norm`."""
-    hooks = module._forward_pre_hooks.values()
-    made = [getattr(hook, "name", None) or getattr(hook, "_tensor_name", None) for hook in hooks]
-    return name in made or (
-        isinstance(module, torch.nn.RNNBase) and name.startswith("_flat_weight")
-    )
 
 
 class Attributes:
@@ -49,7 +42,7 @@ class Attributes:
             for name in old | new:
                 was_refilled = self._refill(old.get(name))
                 if was_refilled or not _is_same(old.get(name, absent), new.get(name, absent)):
-                    changed += [] if _is_derived(module, name) else [f"{path}.{name}".lstrip(".")]
+                    changed += [] if is_derived(module, name) else [f"{path}.{name}".lstrip(".")]
             vars(module).clear()
             vars(module).update(old)
         return changed

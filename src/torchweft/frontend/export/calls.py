@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten
 
 from torchweft.compat import private
+from torchweft.compat.attributes import children_of
 from torchweft.compat.export import shares_storage
+from torchweft.compat.pytree import tree_flatten
 from torchweft.core.descriptors import Descriptor
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, all_of, evaluator
@@ -131,7 +132,7 @@ class Calls:
 
     def _check_submodules(self) -> None:
         for path, (module, children, is_training) in self._interface.submodules.items():
-            if module._modules != children:
+            if children_of(module) != children:
                 raise ValueError(
                     f"The layers of `{path or type(module).__name__}` changed. {_AGAIN}."
                 )

@@ -9,10 +9,11 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_unflatten
 
 from torchweft.compat import private
-from torchweft.compat.export import JointWithDescriptors, is_in_forward_mode
+from torchweft.compat.attributes import forward_mode_level
+from torchweft.compat.export import JointWithDescriptors
+from torchweft.compat.pytree import tree_unflatten
 from torchweft.core.descriptors import Mutation
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.options import Options
@@ -126,7 +127,7 @@ class CompiledJoint:
 
     @torch.compiler.disable
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_in_forward_mode():
+        if forward_mode_level() >= 0:
             raise CaptureError("A joint graph has no forward-mode derivative. Call the module.")
         interface = self._plan.interface
         given, sizes = self._calls.gather(args, kwargs)

@@ -14,10 +14,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_unflatten
 
 from torchweft.compat import private
+from torchweft.compat.attributes import base_of, children_of, version_of
 from torchweft.compat.export import reparametrized
+from torchweft.compat.pytree import tree_unflatten
 from torchweft.core.descriptors import (
     Buffer,
     Descriptor,
@@ -282,7 +283,7 @@ class _Export:
                 ) from None
         written = {x: self._inputs[x] for x, old in self._before.items() if old.is_written}
         self._unversioned = frozenset(
-            x for x, fake in written.items() if fake._version == self._before[x].version
+            x for x, fake in written.items() if version_of(fake) == self._before[x].version
         )
         return {Mutation(x): value for x, value in (written | self._assigned()).items()}
 
@@ -351,7 +352,8 @@ class _Export:
             module=self._module,
             names=self._names,
             submodules={
-                path: (x, {**x._modules}, x.training) for path, x in self._module.named_modules()
+                path: (x, {**children_of(x)}, x.training)
+                for path, x in self._module.named_modules()
             },
             is_grad_enabled=is_grad_enabled,
             unversioned=self._unversioned,
@@ -360,7 +362,7 @@ class _Export:
 
 def _is_view(tensor: Tensor, base: Tensor) -> bool:
     is_plain = not private.is_traceable_wrapper_subclass(base)
-    return is_plain and (tensor is base or (tensor._base is base and is_plain_view(tensor)))
+    return is_plain and (tensor is base or (base_of(tensor) is base and is_plain_view(tensor)))
 
 
 def _fits(new: Tensor, old: Tensor) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_unflatten
 
 from torchweft.compat.export import aot_descriptors as aot
+from torchweft.compat.export import aot_state_of
+from torchweft.compat.pytree import tree_unflatten
 from torchweft.core.descriptors import (
     Buffer,
     Descriptor,
@@ -145,7 +146,7 @@ def _interface(
     inputs: dict[Descriptor, Node],
     outputs: dict[Descriptor, Any],
 ) -> Interface:
-    state, shape_env = exported._aot_state, exported.fake_mode.shape_env
+    state, shape_env = aot_state_of(exported), exported.fake_mode.shape_env
     examples = dict(zip(translate.arguments, state.flat_args, strict=True))
     forms = {x: Form.of(y, y.requires_grad) for x, y in examples.items() if isinstance(y, Tensor)}
     constants = {x: frozen(y) for x, y in examples.items() if x not in forms}
@@ -170,7 +171,7 @@ def _output_forms(
     inputs: dict[Descriptor, Node],
     outputs: dict[Descriptor, Any],
 ) -> dict[Descriptor, Form]:
-    metadata = exported._aot_state.fw_metadata
+    metadata = aot_state_of(exported).fw_metadata
     infos = dict(zip(translate.results, metadata.output_info, strict=True))
     results = [x for x in dict.fromkeys(map(whole, outputs)) if isinstance(x, Output)]
     built = metadata.subclass_fw_graph_out_meta[metadata.num_mutated_inp_runtime_indices :]

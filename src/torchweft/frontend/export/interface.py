@@ -10,8 +10,8 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import TreeSpec, keystr, tree_flatten_with_path
 
+from torchweft.compat.pytree import TreeSpec, keystr, tree_flatten_with_path
 from torchweft.core.descriptors import Descriptor, Input, Output, Part
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, evaluator, frozen

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torchweft.compat import private
 from torchweft.compat.export import ON_COPIES, with_effects
 from torchweft.core.graph import strided_scatter
 from torchweft.core.symbolic import frozen
@@ -27,7 +28,7 @@ def _effect(token: None, op: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ..
 def _assertion(holds: Any, message: str) -> None:
     """It is checked on each call, and the rest of the trace may rely on it."""
     aten._assert_scalar.default(holds, message)
-    torch._check(holds, lambda: message)
+    private.assume(holds, lambda: message)
 
 
 def _strided_view(base: Tensor, shape: Any, strides: Any, offset: Any) -> Tensor:

@@ -11,10 +11,10 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.compat import private
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, evaluator, frozen
 from torchweft.frontend.tracing.recorder import tensors_in
 

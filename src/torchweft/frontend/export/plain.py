@@ -10,13 +10,13 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, Proxy, map_arg
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.compat import private
+from torchweft.compat.attributes import schema_of
 from torchweft.compat.export import PythonReferenceAnalysis, sympy_interp, with_effects
+from torchweft.compat.pytree import tree_leaves, tree_map_only
 from torchweft.core import graph as aten_graph
 from torchweft.core.descriptors import Descriptor, Tangent, Token
 from torchweft.core.errors import Untraceable
@@ -48,7 +48,7 @@ def _needs_token(op: Any) -> bool:
     if not isinstance(op, private.OpOverload):
         return not isinstance(op, OnCopies)
     is_check = op.__name__.startswith("_assert")
-    return private.declared_effect(op) is not None or not (op._schema.returns or is_check)
+    return private.declared_effect(op) is not None or not (schema_of(op).returns or is_check)
 
 
 class PlainGraph:
@@ -233,7 +233,7 @@ class PlainGraph:
 
 def _returns(op: Any, value: Any) -> Sequence[Any]:
     if isinstance(op, private.OpOverload):
-        return op._schema.returns
+        return schema_of(op).returns
     return value if isinstance(value, tuple) else [value]
 
 
@@ -241,7 +241,7 @@ def _live_nodes(recorded: Graph, outputs: dict[Descriptor, Any]) -> list[Node]:
     live = {value for value in outputs.values() if isinstance(value, Node)}
     for node in reversed(recorded.nodes):
         reveals_size = any(
-            isinstance(size, SYMBOLIC_TYPES) and free_unbacked_symbols(first_spelling(size))
+            isinstance(size, SYMBOLIC_TYPES) and private.free_unbacked_symbols(first_spelling(size))
             for kind in tree_leaves(node.meta["type"])
             for size in (kind.shape if isinstance(kind, TensorType) else [kind])
         )

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from torch.fx import Graph, Node
 
+from torchweft.compat.attributes import is_erased
 from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, Token
 from torchweft.core.errors import CaptureError
 from torchweft.frontend.export.interface import Form, parts_of, whole
@@ -203,7 +204,7 @@ def copied_nodes(original: Graph) -> list[Node]:
     copies: dict[Node, Node] = {}
     for node in original.nodes:
         for operand in node.all_input_nodes:
-            if operand.graph is not node.graph or operand._erased:
+            if operand.graph is not node.graph or is_erased(operand):
                 refuse(node, f"uses `{operand.name}`, which is not in this graph")
             if operand is node:
                 refuse(node, "uses itself. After replace_all_uses_with, give it its operand back")

@@ -9,17 +9,16 @@ from typing import Any
 import sympy
 from torch import Tensor
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_unflatten
 
 from torchweft.compat import private
 from torchweft.compat.export import DerivedDim, DimHint, StaticDim
+from torchweft.compat.pytree import TreeSpec, tree_flatten_with_path, tree_unflatten
 from torchweft.core.symbolic import frozen
 
 
 def new_size(shape_env: Any, example: int) -> Any:
     source = private.LocalSource(f"size{len(shape_env.backed_var_to_val)}")
-    symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    symbol = shape_env.create_symbol(example, source, private.DimDynamic.DYNAMIC)
     return shape_env.create_symintnode(symbol, hint=example, source=source)
 
 

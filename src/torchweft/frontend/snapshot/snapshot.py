@@ -14,10 +14,11 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchweft.compat import private
+from torchweft.compat import dynamo, private
+from torchweft.compat.attributes import is_view, version_of
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core.drivers import default_generators
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import is_plain
@@ -42,7 +43,7 @@ class _Kept:
     def __init__(self, tensor: Tensor, name: str, copy: Tensor) -> None:
         self.tensor, self.name, self._copy = tensor, name, copy
         self._place, self._is_constant = tensor.data, not tensor.requires_grad
-        self._version = None if tensor.is_inference() else tensor._version
+        self._version = None if tensor.is_inference() else version_of(tensor)
         self.before = tensor.new_empty(0).set_(
             copy.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
         )
@@ -64,7 +65,7 @@ class _Kept:
             _bytes_of(self._place)[: len(self._copy)].copy_(self._copy)
         if self._has_moved:
             self.tensor.data = self._place
-        if self._is_constant and self.tensor.requires_grad and not self.tensor._is_view():
+        if self._is_constant and self.tensor.requires_grad and not is_view(self.tensor):
             self.tensor.detach_()  # A value that needs a gradient was written into it.
         if self._version is not None:  # A backward that is still to come checks it.
             private.set_versions((self.tensor,), (self._version,))
@@ -123,7 +124,7 @@ class Snapshot(State):
 
     def holds(self, tensor: Tensor) -> bool:
         """Whether its memory is kept, and it can get no gradient of its own."""
-        is_trained = tensor.requires_grad and not tensor._is_view() and tensor.is_leaf
+        is_trained = tensor.requires_grad and not is_view(tensor) and tensor.is_leaf
         return tensor.untyped_storage() in self._copies and not is_trained
 
     def changed(self) -> dict[str, Tensor]:
@@ -152,7 +153,7 @@ class Snapshot(State):
         return changes
 
     def _open(self, value: Any, path: str) -> None:
-        is_compiler = str(type(value).__module__).startswith(("torchweft.", "torch._dynamo."))
+        is_compiler = str(type(value).__module__).startswith(("torchweft.", dynamo.PACKAGE))
         if isinstance(value, torch.Generator):
             self._rewinds.append(functools.partial(value.set_state, value.get_state()))
         elif torch.nn.parameter.is_lazy(value):

@@ -19,20 +19,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweft.compat import attributes
 from torchweft.core.errors import Untraceable
 from torchweft.frontend.origins import Author, author_of_file, author_of_module
 
 MOST_SLOTS = 1_000_000
 MISSING = object()
 ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
-# Attributes of every module that only `state_dict` and `load_state_dict` read.
-_FOR_CHECKPOINTS = ("dict_hooks", "dict_pre_hooks", "dict_post_hooks", "persistent_buffers_set")
-_REGISTRIES = ("._modules", "._parameters", "._buffers")
 # Code that mentions one of these may reach an attribute that it does not name.
 _REFLECTION = frozenset(("vars", "__dict__", "attrgetter"))
 _ANY_NAME = "*any name*"
-_OPAQUE = ("logging.", "threading.", "_thread.", "typing.", "torch._ops.", "torch._library.")
-_TENSOR_ATTRIBUTES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_OPAQUE = ("logging.", "threading.", "_thread.", "typing.", *attributes.OPERATOR_PACKAGES)
+_TENSOR_ATTRIBUTES = ("requires_grad", "grad", *attributes.TENSOR_HOOKS)
 
 
 def read_attribute(owner: Any, name: str) -> Any:
@@ -133,7 +131,7 @@ class State:
         if is_users and not _REFLECTION.isdisjoint(code.co_names):
             self._learn([_ANY_NAME])
         for name in code.co_names:
-            is_watched = is_users or (name.startswith("_global_") and name.endswith("hooks"))
+            is_watched = is_users or attributes.is_global_hooks(name)
             if is_watched and name in namespace and (id(namespace), name) not in self._globals:
                 self._globals.add((id(namespace), name))
                 self._slot(namespace, name, False, name)
@@ -292,7 +290,7 @@ class State:
 
         def watch_all(_: str) -> None:
             for name in names:
-                if not name.endswith(_FOR_CHECKPOINTS):
+                if not name.endswith(attributes.FOR_CHECKPOINTS):
                     watch(name)
 
         for name in names:
@@ -311,11 +309,15 @@ def _is_used_unnamed(owner: Any, name: str, value: Any) -> bool:
     if isinstance(owner, type):
         return name in ("__call__", "__getitem__", "forward", "backward")
     is_part = name.startswith("_") or isinstance(value, Tensor) or callable(value)
-    return isinstance(owner, torch.nn.Module) and is_part and not name.endswith(_FOR_CHECKPOINTS)
+    return (
+        isinstance(owner, torch.nn.Module)
+        and is_part
+        and not name.endswith(attributes.FOR_CHECKPOINTS)
+    )
 
 
 def _path_of_entry(path: str, key: Any, position: int) -> str:
     """As the user would write it."""
-    if path.endswith(_REGISTRIES) and isinstance(key, str):
+    if path.endswith(attributes.MODULE_PATHS) and isinstance(key, str):
         return path.rpartition(".")[0] + (f"[{key}]" if key.isdigit() else f".{key}")
     return f"{path}[{key!r}]" if isinstance(key, ATOMS) else f"{path}[{position}]"

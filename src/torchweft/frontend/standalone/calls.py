@@ -14,9 +14,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchweft.compat import private
+from torchweft.compat.pytree import tree_leaves, tree_map_only
 from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling
 from torchweft.frontend.origins import Author, caller, remark_here
 from torchweft.frontend.standalone.conversions import follow

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.attributes import SCALER_STATES
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core.errors import Unsavable
 
-_STATES = "_per_optimizer_states"
 _UPDATE_INSIDE = "a GradScaler's `step` and `update` must both be inside the step"
 
 
@@ -24,20 +24,20 @@ _UPDATE_INSIDE = "a GradScaler's `step` and `update` must both be inside the ste
 def without_branches(scaler: GradScaler) -> Iterator[None]:
     """What the scaler notes between `unscale_` and `update` is dropped afterwards."""
     attributes = vars(scaler)
-    if (states := attributes[_STATES]) or "step" in attributes:
+    if (states := attributes[SCALER_STATES]) or "step" in attributes:
         raise Unsavable(_UPDATE_INSIDE)
-    attributes.update({_STATES: copy.copy(states), "step": functools.partial(_step, scaler)})
+    attributes.update({SCALER_STATES: copy.copy(states), "step": functools.partial(_step, scaler)})
     try:
         yield
-        if attributes[_STATES]:
+        if attributes[SCALER_STATES]:
             raise Unsavable(_UPDATE_INSIDE)
     finally:
-        attributes[_STATES] = states
+        attributes[SCALER_STATES] = states
         del attributes["step"]
 
 
 def _step(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    noted = vars(scaler)[_STATES][id(optimizer)]
+    noted = vars(scaler)[SCALER_STATES][id(optimizer)]
     stages = type(noted["stage"])
     if noted["stage"] is stages.READY:
         scaler.unscale_(optimizer)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torchweft.compat.attributes import handle_of
 from torchweft.core import graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
@@ -66,7 +67,7 @@ class Storages:
     def find(self, tensor: Tensor) -> Storage | None:
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Untraceable(f"a tensor is sparse, nested or quantized ({tensor.layout})")
-        return self._by_address.get(tensor.untyped_storage()._cdata)
+        return self._by_address.get(handle_of(tensor.untyped_storage()))
 
     def of(self, tensor: Tensor) -> Storage:
         if (storage := self.find(tensor)) is None:
@@ -85,7 +86,7 @@ class Storages:
         handle, shape = tensor.untyped_storage(), geometry(tensor)
         source = node if node.op == "placeholder" else None
         kind, offset = TensorType.of(tensor), tensor.storage_offset()
-        self._by_address[handle._cdata] = Storage(
+        self._by_address[handle_of(handle)] = Storage(
             handle, node, kind, offset, shape, source, {shape: node}
         )
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import graph
 from torchweft.core.graph import TensorType
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchweft.compat.attributes import schema_of
 from torchweft.compat.private import compute_elementwise_output_strides, suggest_memory_format
 
 aten = torch.ops.aten
@@ -60,7 +61,7 @@ def as_in_eager(op: Any, args: Sequence[Any], result: Any) -> Any:
     if not (packet in _FOLLOW_THEIR_INPUT or packet in _POINTWISE or packet is _CONTIGUOUS):
         return result
     first = result[0] if isinstance(result, tuple) else result
-    if not first.is_cpu or any(argument.is_out for argument in op._schema.arguments):
+    if not first.is_cpu or any(argument.is_out for argument in schema_of(op).arguments):
         return result
     if packet in _POINTWISE:
         operands = [x for x in args if isinstance(x, Tensor)]

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_map_only
 
 from torchweft.compat import private, schemas
+from torchweft.compat.attributes import schema_of
 from torchweft.compat.private import FakeTensor, OpOverload
+from torchweft.compat.pytree import tree_map_only
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import has_target
 from torchweft.core.errors import Untraceable
@@ -147,7 +148,7 @@ class Recorder(private.TorchDispatchMode):
                 return rewritten
         if torch.Tag.inplace_view in op.tags:
             return self._restride(op, args, kwargs)
-        if op._schema.is_mutable:
+        if schema_of(op).is_mutable:
             return self._mutate(op, args, kwargs)
         return self._record(op, args, kwargs)
 
@@ -275,7 +276,7 @@ class Recorder(private.TorchDispatchMode):
                 element_type(TensorType.of(t)) for t in written
             )
         if functional and is_fused:
-            outs = {argument.name for argument in op._schema.arguments if argument.is_out}
+            outs = {argument.name for argument in schema_of(op).arguments if argument.is_out}
             inputs = {name: value for name, value in kwargs.items() if name not in outs}
             computed = tensors_in(self._dispatch(functional, schemas.completed(op, args), inputs))
             values = [self.storages.read(tensor) for tensor in computed]

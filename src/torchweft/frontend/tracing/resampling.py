@@ -24,7 +24,7 @@ _BY_MODE_AND_RANK = {
 _BY_SPELLING = {
     spelling: op
     for op in _BY_MODE_AND_RANK.values()
-    for spelling in (op, op.vec, op.default, getattr(torch._C._nn, op.__name__))
+    for spelling in (op, op.vec, op.default, getattr(private.nn_functions, op.__name__))
 }
 _NEAREST = {3: aten.upsample_nearest1d, 4: aten.upsample_nearest2d, 5: aten.upsample_nearest3d}
 _NEAREST_OVERLOADS = {op.default for op in _NEAREST.values()}

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.fx import Graph
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torchweft.compat import private
+from torchweft.compat.attributes import sequence_number_of
+from torchweft.compat.pytree import tree_leaves, tree_map
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
 from torchweft.core.interrupts import allow_interrupt
@@ -70,7 +71,8 @@ class Tracer:
         node: Any = private.current_autograd_node()
         node = None if node is self._ambient_node else node
         if node is not None and self._lines:
-            tags["line"] = self._lines[bisect.bisect_right(self._sequence, node._sequence_nr()) - 1]
+            made_at = bisect.bisect_right(self._sequence, sequence_number_of(node)) - 1
+            tags["line"] = self._lines[made_at]
         if self.reach is not None:
             tags["backward"] = self.reach.get(node, -1)
         elif node is not None:

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
+from torchweft.compat.attributes import is_view
+from torchweft.compat.pytree import tree_leaves, tree_map
 from torchweft.frontend.snapshot import trees
 from torchweft.frontend.snapshot.snapshot import Snapshot
 
@@ -22,7 +23,7 @@ def _has_history(value: Any) -> bool:
 
 
 def _is_constant_view(value: Any) -> bool:
-    return type(value) is Tensor and not value.requires_grad and value._is_view()
+    return type(value) is Tensor and not value.requires_grad and is_view(value)
 
 
 class Call:

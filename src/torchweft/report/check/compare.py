@@ -8,6 +8,8 @@ from typing import Any, get_args
 
 import torch
 
+from torchweft.compat.ddp import without_communication
+from torchweft.compat.wrapper import unwrapped
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.frontend.snapshot.snapshot import Snapshot
 from torchweft.frontend.tape.step import CompiledStep
@@ -16,7 +18,6 @@ from torchweft.report.check.draws import Replay
 from torchweft.report.check.kernels import Inspection, has_nan
 from torchweft.report.check.lowerings import LoweringAudit
 from torchweft.report.check.modes import Float64
-from torchweft.report.check.ranks import without_communication
 from torchweft.report.check.sessions import Tally, borrowed
 from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding, Phase, Verdict
@@ -38,7 +39,7 @@ def check(compiled: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Verdi
                 borrowed(compiled._session) as tally,
             ):
                 return _check_step(compiled, Call(args, kwargs, differentiates=False), tally)
-        model = getattr(compiled, "_orig_mod", compiled)
+        model = unwrapped(compiled)
         call = Call(args, kwargs, differentiates=True)
         attempt = _Check(compiled, call, [(model, type(model).__name__)])
         attempt.run(compiled)  # It also compiles whatever is missing.

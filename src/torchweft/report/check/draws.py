@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torchweft.compat import private, schemas
+from torchweft.compat.attributes import schema_of
 from torchweft.core import graph as aten_graph
 from torchweft.core import randomness
 from torchweft.core.symbolic import SEED, Values, evaluator
@@ -132,7 +133,7 @@ class Replay(private.TorchDispatchMode):
             self._is_in_step &= stream is None or stream.size == math.prod(args[0])
             self._stream += 1
             return uniform(seed, self._stream - 1, args[0], kwargs.get("device") or "cpu")
-        is_in_place = op._schema.is_mutable
+        is_in_place = schema_of(op).is_mutable
         rule = RANDOM_DECOMPOSITIONS.get(schemas.functional_variant(op) if is_in_place else op)
         with self:
             if op is aten.bernoulli_.float and stream and stream.is_dropout:

@@ -11,8 +11,8 @@ import sympy
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_map_only
 
+from torchweft.compat.pytree import tree_map_only
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, with_strides
 from torchweft.core.symbolic import SEED, Values, evaluator

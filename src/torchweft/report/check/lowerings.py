@@ -6,9 +6,10 @@ import sys
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torchweft.compat import private
+from torchweft.compat.attributes import sequence_number_of
+from torchweft.compat.pytree import tree_map_only
 from torchweft.core.registry import registry
 from torchweft.frontend.origins import user_line
 from torchweft.frontend.tracing.recorder import tensors_in
@@ -35,7 +36,7 @@ class LoweringAudit(private.TorchDispatchMode):
         if node is None:
             self._lines.setdefault(private.next_autograd_sequence_number() - 1, line)
         else:
-            line = self._lines.get(node._sequence_nr(), line)
+            line = self._lines.get(sequence_number_of(node), line)
         registered = registry().lowerings.get(op)
         rule = registered or (None if op in LOWERINGS else DECOMPOSITIONS.get(op))
         if not rule or self.finding:

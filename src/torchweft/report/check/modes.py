@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchweft.compat import private, schemas
+from torchweft.compat.pytree import tree_leaves, tree_map, tree_map_only
 from torchweft.core.graph import is_plain, with_strides
 from torchweft.frontend.tracing.recorder import tensors_in
 

@@ -10,10 +10,10 @@ from typing import Any
 import sympy
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
-from torch.utils._pytree import tree_map
 
 from torchweft import pipeline
 from torchweft.compat import private
+from torchweft.compat.pytree import tree_map
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import Attending, TensorType
 from torchweft.core.options import Options

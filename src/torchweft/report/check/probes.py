@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.utils._pytree import tree_map, tree_map_only
 
+from torchweft.compat.pytree import tree_map, tree_map_only
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchweft.compat import private
+from torchweft.compat.attributes import TENSOR_HOOKS
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def _hidden_from_the_reducer(parameter: Tensor) -> Iterator[None]:
     other.grad = parameter.grad
     private.swap_contents(parameter, other)
     try:
-        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        for name in TENSOR_HOOKS:
             if hooks := getattr(parameter, name):
                 setattr(parameter, name, hooks)  # This tells C++ of them.
         yield
