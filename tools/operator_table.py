@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from torchweft.graph.complex import RULES as ON_COMPLEX_NUMBERS
 from torchweft.lowering.decompositions import DECOMPOSITIONS, RANDOM_DECOMPOSITIONS
 from torchweft.lowering.table import LOWERINGS
 
@@ -24,6 +25,10 @@ with no elements; and in the few cases that its lowering declines, such as index
 mask. The in-place and `out=` forms of an operator go the way of the operator. `linear`, `matmul`,
 `cross_entropy`, `layer_norm` and other composite operators are in neither list, because PyTorch
 writes them in terms of those that are.
+
+Complex tensors become pairs of real ones for arithmetic, products, sums, views and indexing.
+Fourier transforms, the sorting of long rows and `grid_sample` of fewer than eight channels are
+faster in PyTorch. They stay there, and `library_calls` lists them.
 
 To move an operator to the first list, write it in other operators:
 
@@ -75,9 +80,9 @@ def section(title, names):
 
 
 def page():
-    ours = [*LOWERINGS, *DECOMPOSITIONS, *RANDOM_DECOMPOSITIONS, torch.ops.aten.rand.default]
+    ours = [*LOWERINGS, *DECOMPOSITIONS, *RANDOM_DECOMPOSITIONS, *ON_COMPLEX_NUMBERS]
     fused = {op.overloadpacket.__name__ for op in ours if hasattr(op, "overloadpacket")}
-    fused.add("as_strided")
+    fused |= {"as_strided", "rand"}
     schemas = filter(is_listed, torch._C._jit_get_all_schemas())
     others = {schema.name.removeprefix("aten::") for schema in schemas} - fused
     return INTRODUCTION + section("Fused", fused) + section("Runs in PyTorch", others)

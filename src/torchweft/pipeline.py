@@ -19,6 +19,7 @@ from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord, Trace, log
 from torchweft.graph.absent import without_absent_tangents
 from torchweft.graph.attention import fuse_attention
+from torchweft.graph.complex import split_complex
 from torchweft.graph.failures import reports_failures
 from torchweft.graph.partition import Partition, partition
 from torchweft.graph.products import merge_products
@@ -108,7 +109,7 @@ def compile(
 ) -> Plan:
     """`record` gets a trace of each pass, and the loop program that the plan was made from."""
     machines = targets.machine
-    graph_passes: list[Pass] = [simplify, merge_products]
+    graph_passes: list[Pass] = [simplify, split_complex, merge_products]
     lowering = partial(
         lower,
         sizes=sizes,

@@ -73,7 +73,7 @@ def test_what_pytorch_traces_by_other_formulas_agrees_at_infinities_and_nan(dyna
     assert all(name.startswith("aten.multi") for name in report.fallbacks), report.fallbacks
 
 
-def test_resizing_to_varying_sizes_compiles_once_and_leaves_only_itself_to_pytorch():
+def test_resizing_to_varying_sizes_compiles_once_and_leaves_at_most_itself_to_pytorch():
     def resize(x, like, **how):
         return F.interpolate(x, like.shape, **how).tanh()
 
@@ -96,6 +96,49 @@ def test_resizing_to_varying_sizes_compiles_once_and_leaves_only_itself_to_pytor
     report = [together.check(cases(n)) for n in (4, 7)][-1]
     assert report.compilations == 1 and report.kernels
     assert all(name.startswith("aten.") and "upsample" in name for name in report.fallbacks)
+
+
+def resizes(n):
+    def resize(mode, **how):
+        return functools.partial(F.interpolate, mode=mode, **how)
+
+    last = leaf(2, n, n + 2, 19).detach().permute(0, 3, 1, 2).requires_grad_()
+    return [
+        (resize("bilinear", scale_factor=2.0), leaf(2, 3, n, 17)),
+        (resize("bilinear", size=(13, 3), align_corners=True), last),
+        (resize("linear", scale_factor=1.1), leaf(2, 3, n)),
+        (
+            resize("trilinear", scale_factor=(1.7, 0.6, 2.0)),
+            leaf(2, 2, 3, n, 4, dtype=torch.float64),
+        ),
+    ]
+
+
+def samples(n):
+    def sample(edge, aligns):
+        return functools.partial(F.grid_sample, padding_mode=edge, align_corners=aligns)
+
+    grid = (torch.rand(2, n, 7, 2) * 3 - 1.5).requires_grad_()
+    return [
+        (sample("zeros", False), leaf(2, 19, n + 1, 6), grid),
+        (sample("border", True), leaf(2, 9, 4, n), grid),
+    ]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cases", [resizes, samples])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_linear_interpolation_is_generated(cases, dynamic):
+    together = Together(cases(5), dynamic=dynamic)
+    for n in (5, 11) if dynamic else (5,):
+        assert not together.check(cases(n)).library_calls
+
+
+@pytest.mark.long
+def test_a_grid_may_point_anywhere():
+    grid = torch.tensor([[[[1e30, 0], [-1e12, 0.3], [0.2, math.nan], [-1, 1], [0.5, 3e9]]]])
+    image = torch.randn(1, 8, 3, 4)
+    check([(functools.partial(F.grid_sample, align_corners=True), image, grid)])
 
 
 def test_fractional_pooling_of_varying_volumes_leaves_only_itself_to_pytorch():

@@ -421,7 +421,8 @@ def test_fallbacks_run_in_pytorch_with_the_steps_own_generator(tmp_path):
         return update(job, (y[:, 1:] * x.max()).sum())
 
     job = trained(body)
-    assert len(weft.explain(job.step).fallbacks) > 2
+    report = weft.explain(job.step)
+    assert report.fallbacks and len(report.library_calls) > 2
     goes_on_alike(job, tmp_path)
     assert not (tmp_path / "weft_step.h").exists()
 

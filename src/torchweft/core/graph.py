@@ -84,7 +84,7 @@ def with_strides(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     is_laid_out = actual == strides or all(
         n <= 1 or s == t for n, s, t in zip(tensor.shape, actual, strides, strict=True)
     )
-    if is_laid_out and not (tensor.is_neg() or is_zero_tensor(tensor)):
+    if is_laid_out and not (tensor.is_neg() or tensor.is_conj() or is_zero_tensor(tensor)):
         return tensor if actual == strides else tensor.as_strided(tensor.shape, strides)
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)

@@ -40,6 +40,11 @@ def require(holds: object) -> None:
         raise Declined
 
 
+def checked(x: torch.Tensor, holds: torch.Tensor, message: str) -> torch.Tensor:
+    """For a decomposition: `x`, but the program raises a `RuntimeError` unless all of `holds`."""
+    return torch.ops.aten._functional_assert_async.msg(holds.all(), message, x)
+
+
 def overloads(ops: Iterable[Any]) -> list[Any]:
     """A packet stands for those of its overloads that write to nothing and return tensors."""
     found = []

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from torchweft.compat.attributes import overload_name_of, schema_of
 from torchweft.compat.private import decomposition_table
-from torchweft.lowering.builder import Rules, overloads
+from torchweft.lowering import bags, random
+from torchweft.lowering.builder import Rules, checked, overloads
 
 aten = torch.ops.aten
 
@@ -39,7 +40,6 @@ _FROM_PYTORCH = """
 
 _MEAN = 1
 _OURS = Rules()
-_RANDOM = Rules()
 
 
 @_OURS(aten.copy.default)
@@ -69,6 +69,18 @@ def _widened(x: Tensor) -> Tensor:
 @_OURS(aten.celu.default)
 def _celu(x: Tensor, alpha: float = 1.0) -> Any:
     return aten.elu(x, alpha, 1.0, 1 / alpha) if alpha != 0 else NotImplemented
+
+
+@_OURS(aten.binary_cross_entropy.default)
+def _binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Any:
+    if x.dtype is not target.dtype or x.shape != target.shape or not x.is_floating_point():
+        return NotImplemented
+    loss = decomposition_table[aten.binary_cross_entropy.default](x, target, *rest)
+    for name, p in (("input", x), ("target", target)):
+        loss = checked(
+            loss, (p >= 0) & (p <= 1), f"all elements of {name} should be between 0 and 1"
+        )
+    return loss
 
 
 @_OURS(aten.smooth_l1_loss.default)
@@ -150,56 +162,6 @@ def _upsample_backward(grad: Tensor, size: Any, shape: Any, *scales: float | Non
     return aten.avg_pool2d(grad, taps, divisor_override=1)
 
 
-def _unit(like: Tensor) -> Tensor:
-    return torch.rand(like.shape, dtype=torch.float32, device=like.device)
-
-
-def _is_plain(x: Tensor, generator: Any, *numbers: Any) -> bool:
-    """Whether float32 numbers will do, and the call is one that eager would not refuse."""
-    is_known = all(isinstance(number, int | float) for number in numbers)
-    return is_known and generator is None and x.dtype is torch.float32
-
-
-@_RANDOM(aten.native_dropout)
-def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
-    if train is False:
-        return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    if not 0 <= p <= 1:
-        return NotImplemented
-    keep = _unit(x) >= p
-    return aten.native_dropout_backward(x, keep, 0.0 if p == 1 else 1 / (1 - p)), keep
-
-
-@_RANDOM(aten.bernoulli.p)
-def _bernoulli(x: Tensor, p: float = 0.5, *, generator: Any = None) -> Any:
-    return (_unit(x) < p).to(x.dtype) if generator is None and 0 <= p <= 1 else NotImplemented
-
-
-@_RANDOM(aten.rand_like.default)
-def _rand_like(x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    return torch.rand(x.shape, dtype=dtype or x.dtype, device=device or x.device)
-
-
-@_RANDOM(aten.randn_like.default)
-def _randn_like(x: Tensor, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    return torch.randn(x.shape, dtype=dtype or x.dtype, device=device or x.device)
-
-
-@_RANDOM(aten.randn.default)
-def _randn(shape: Any, *, dtype: Any = None, device: Any = None, **_: Any) -> Any:
-    if (dtype or torch.get_default_dtype()) is not torch.float32:
-        return NotImplemented
-    radius, turn = (torch.rand(shape, dtype=torch.float32, device=device) for _ in range(2))
-    return (-2 * (1 - radius).log()).sqrt() * (2 * math.pi * turn).cos()
-
-
-@_RANDOM(aten.normal_functional)
-def _normal(x: Tensor, mean: float = 0, std: float = 1, *, generator: Any = None) -> Any:
-    if not _is_plain(x, generator, mean, std) or std < 0:
-        return NotImplemented
-    return _randn_like(x) * std + mean
-
-
 _ONE_OF_EACH: dict[str, Callable[..., Any]] = {
     "norm": lambda x, ord=2, dtype=None: torch.linalg.vector_norm(x, ord, dtype=dtype),
     "maximum": Tensor.clamp_min,
@@ -246,8 +208,8 @@ def _from_pytorch() -> dict[Any, Callable[..., Any]]:
     return {op: decomposition_table[op] for op in ops if op in decomposition_table}
 
 
-DECOMPOSITIONS = MappingProxyType(_from_pytorch() | _OURS)
-RANDOM_DECOMPOSITIONS = MappingProxyType(_RANDOM)
+DECOMPOSITIONS = MappingProxyType(_from_pytorch() | _OURS | bags.RULES)
+RANDOM_DECOMPOSITIONS = MappingProxyType(random.RULES)
 """In terms of `rand`, which becomes generated code unless `eager_random` is set."""
 IN_PLACE_DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = MappingProxyType(
     {

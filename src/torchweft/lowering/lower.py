@@ -28,7 +28,7 @@ from torchweft.ir.stages import Call, InMemory, Materialised, Origin, TensorProg
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
 from torchweft.lowering.calls import is_traced_wrongly, operands_of, workspaces_of
 from torchweft.lowering.sizes import Sizes
-from torchweft.lowering.table import LOWERINGS
+from torchweft.lowering.table import LIBRARY_CALLS, LOWERINGS
 from torchweft.lowering.transfers import moved
 from torchweft.lowering.values import Value, element_type
 from torchweft.lowering.views import zeros
@@ -203,7 +203,8 @@ class _Lowering:
         return self._moved[node, b.device]
 
     def _is_for_library(self, node: Node) -> bool:
-        return self.builder.machine.leaves_to_library(aten_graph.operator_of(node))
+        op = aten_graph.operator_of(node)
+        return op in LIBRARY_CALLS or self.builder.machine.leaves_to_library(op)
 
     def _called(self, node: Node, refusal: Exception) -> Any:
         b, op = self.builder, aten_graph.operator_of(node)

@@ -14,8 +14,8 @@ import torch
 
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Const, Expr, Fault, Nonzero, apply, const, select
-from torchweft.lowering.builder import Builder, Declined, Rule, Rules, scalar_kind
-from torchweft.lowering.values import ELEMENT_TYPES, TORCH_TYPES, Value
+from torchweft.lowering.builder import Builder, Declined, Rule, Rules, require, scalar_kind
+from torchweft.lowering.values import ELEMENT_TYPES, TORCH_TYPES, Value, lazy
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -128,6 +128,16 @@ def _divisor(x: Expr) -> Expr:
     if x.dtype.is_float or (isinstance(x, Const) and x.value != 0):
         return x
     return Nonzero(x.dtype, (x,), (), _ZERO_DIVISOR)
+
+
+@RULES(aten._functional_assert_async.msg)
+def assertion(b: Builder, holds: Value, message: str, x: Value) -> Value:
+    require(holds.count == 1)
+    fault = Fault(RuntimeError, message.replace("{", "{{").replace("}", "}}"))
+    one = lazy(
+        lambda test: Nonzero(DType.I32, (test.to(DType.I32),), (), fault), holds.to(DType.BOOL)
+    )
+    return b.each(lambda one, value: select(one.ne(0), value, 0), b.stored(one.reshape(())), x)
 
 
 @pointwise(aten.div)

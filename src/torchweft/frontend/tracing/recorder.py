@@ -31,6 +31,7 @@ from torchweft.frontend.tracing import resampling, shape_functions
 from torchweft.frontend.tracing.aliasing import Storages, geometry
 from torchweft.frontend.tracing.effects import Effects, tensor_nodes
 from torchweft.frontend.tracing.layouts import as_in_eager
+from torchweft.lowering.calls import workspaces_of
 from torchweft.lowering.decompositions import (
     DECOMPOSITIONS,
     IN_PLACE_DECOMPOSITIONS,
@@ -174,6 +175,9 @@ class Recorder(private.TorchDispatchMode):
             expected = as_in_eager(op, args, shape_functions.of(op)(*args, **kwargs))
             with self:
                 found = decomposition(*args, **kwargs)
+                if workspaces_of(op) and found is not NotImplemented:
+                    pairs = zip(found, expected, strict=True)
+                    found = [torch.zeros_like(like) if x is None else x for x, like in pairs]
             if found is not NotImplemented:
                 self._equate(op, expected, found)
                 return expected

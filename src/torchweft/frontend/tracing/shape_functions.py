@@ -52,6 +52,7 @@ _OURS: dict[Any, Callable[..., Tensor]] = {
     ),
     _like_input,
 )
+_OURS[aten._functional_assert_async.msg] = lambda holds, message, x: torch.empty_like(x)
 
 
 def of(op: Any) -> Callable[..., Any]:
