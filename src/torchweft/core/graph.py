@@ -21,6 +21,7 @@ from torch.fx import Graph, Node, map_arg
 from torchweft.compat.attributes import is_zero_tensor
 from torchweft.compat.private import OpOverload
 from torchweft.compat.pytree import tree_leaves, tree_map_only
+from torchweft.core.symbolic import Values, evaluator
 
 _SHORT_TYPES = {"bool": "b8", "bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
@@ -37,6 +38,14 @@ class TensorType:
     @classmethod
     def of(cls, tensor: Tensor) -> TensorType:
         return cls(tuple(tensor.shape), tuple(tensor.stride()), tensor.dtype, tensor.device)
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+
+    def at(self, values: Values) -> TensorType:
+        """With a value for each symbol."""
+        shape, strides = evaluator((self.shape, self.strides))(values)
+        return TensorType(shape, strides, self.dtype, self.device)
 
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")

@@ -33,6 +33,11 @@ def frozen(number: Any) -> Any:
     return expr if expr.free_symbols else number.node.pytype(expr)
 
 
+def hint_of(size: Any) -> Any:
+    """Its value in the example that is being traced, or None if that depends on data."""
+    return size.node.hint if isinstance(size, SYMBOLIC_TYPES) else size
+
+
 def first_spelling(number: Any) -> Any:
     """Like `frozen`, but it stays the same when a trace learns more about the symbols."""
     return original_expr_of(number) if isinstance(number, SYMBOLIC_TYPES) else number

@@ -24,6 +24,7 @@ from torchweft.core.errors import Untraceable
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Remark
 from torchweft.core.registry import registry
+from torchweft.core.symbolic import hint_of
 from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.dynamo import formulas, in_place, pieces
@@ -177,10 +178,8 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
 
 
 def _hinted_layout(tensor: Tensor) -> list[Any]:
-    if tensor.layout is not torch.strided:
-        return []
-    sizes = (*tensor.shape, *tensor.stride())
-    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
+    is_strided = tensor.layout is torch.strided
+    return [*map(hint_of, (*tensor.shape, *tensor.stride()))] if is_strided else []
 
 
 def _number_in(placeholder: Node) -> Any:

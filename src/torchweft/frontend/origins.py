@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import sys
 import sysconfig
+import traceback
 import warnings
-from collections.abc import Iterable
 from enum import Enum, auto
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 
 import mpmath
 import sympy
@@ -90,12 +89,13 @@ def warn_user(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def line_that_names(name: str, codes: Iterable[CodeType]) -> str | None:
-    """Where the code stores to `name`, or else where it first mentions it."""
-    found = [
-        (not step.opname.startswith("STORE"), f"{code.co_filename}:{step.positions.lineno}")
-        for code in codes
-        for step in dis.get_instructions(code)
-        if step.argval == name and step.positions and step.positions.lineno
-    ]
-    return min(found, key=lambda place: place[0])[1] if found else None
+def frames_of(error: BaseException | None) -> list[tuple[FrameType, int]]:
+    """Each with its line number: those of its cause and then its own, the innermost first."""
+    if error is None:
+        return []
+    return [*frames_of(error.__cause__), *reversed([*traceback.walk_tb(error.__traceback__)])]
+
+
+def line_of_error(error: BaseException) -> str | None:
+    places = ((frame.f_code.co_filename, number) for frame, number in frames_of(error))
+    return next((f"{x}:{n}" for x, n in places if author_of_file(x) is Author.USER), None)

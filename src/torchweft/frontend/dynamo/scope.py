@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +14,7 @@ from torchweft.core.devices import autocast
 from torchweft.core.options import Options
 from torchweft.core.records import Remark
 from torchweft.frontend.backend import Backend
-from torchweft.frontend.origins import Author, author_of_file
+from torchweft.frontend.origins import warn_user
 
 
 class ScopedBackend(Backend):
@@ -48,10 +46,9 @@ class ScopedBackend(Backend):
             *(f"it falls back for {entry}" for graph in graphs for entry in graph.fallbacks),
             "Dynamo is disabled, skipped it, or found no tensor operation in it",
         ]
-        warnings.warn(
+        warn_user(
             f"Weft compiled nothing of {self._name}, so it runs in PyTorch: {reasons[0]}. "
-            "For more, print torchweft.explain(compiled).",
-            stacklevel=_levels_to_user(),
+            "For more, print torchweft.explain(compiled)."
         )
 
 
@@ -75,11 +72,6 @@ class _Call:
 def _is_raising() -> bool:
     """Dynamo tells `__exit__` of no error, but it calls it from a `finally`."""
     return sys.exception() is not None
-
-
-def _levels_to_user() -> int:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    return next((n for n, file in enumerate(files, 1) if author_of_file(file) is Author.USER), 1)
 
 
 def under_autocast(compiled: Any, dtype: torch.dtype) -> Any:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
-import pickle
 import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -29,10 +27,10 @@ from torchweft.core.descriptors import (
 )
 from torchweft.core.errors import CaptureError, Untraceable
 from torchweft.core.options import Options
+from torchweft.core.randomness import ForeignState
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values
 from torchweft.frontend.autograd.boundary import is_plain_view
 from torchweft.frontend.autograd.joint import Before, trace_backward
-from torchweft.frontend.export import blame
 from torchweft.frontend.export.attributes import Attributes
 from torchweft.frontend.export.interface import (
     Form,
@@ -49,7 +47,7 @@ from torchweft.frontend.export.outline import Outline
 from torchweft.frontend.export.plain import PlainGraph
 from torchweft.frontend.export.recorder import ExportRecorder
 from torchweft.frontend.export.shapes import Shapes, dims_by_leaf
-from torchweft.frontend.origins import Author, author_of_file, user_line
+from torchweft.frontend.origins import Author, author_of_file, frames_of, line_of_error, user_line
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.subclasses import Structure
 from torchweft.frontend.tracing.tracer import Tracer
@@ -112,15 +110,14 @@ def _forward_of(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _line_of(cause: Untraceable, function: Callable[..., Any]) -> str:
     code = getattr(_forward_of(function), "__code__", None)
-    codes = [code] if code and author_of_file(code.co_filename) is Author.USER else []
-    return blame.line_of_error(cause, codes, otherwise=user_line(sys._getframe()))
+    is_users = code and author_of_file(code.co_filename) is Author.USER
+    start = code and is_users and f"{code.co_filename}:{code.co_firstlineno}"
+    return line_of_error(cause) or start or user_line(sys._getframe())
 
 
 def _layer_of(cause: Untraceable, function: Callable[..., Any]) -> str:
     paths = {id(layer): path for path, layer in _owner_of(function).named_modules()}
-    errors = filter(None, (cause, cause.__cause__))
-    frames = [frame for error in errors for frame, _ in traceback.walk_tb(error.__traceback__)]
-    inside = (paths.get(id(frame.f_locals.get("self"))) for frame in reversed(frames))
+    inside = (paths.get(id(frame.f_locals.get("self"))) for frame, _ in frames_of(cause))
     return next((f"the layer `{path}`" for path in inside if path), "this")
 
 
@@ -138,12 +135,6 @@ def _state_of(module: torch.nn.Module) -> dict[Descriptor, tuple[Tensor, list[st
                 if len(names[id(tensor)]) == 1:
                     state[kind(name)] = tensor, names[id(tensor)]
     return state
-
-
-def _foreign_generators() -> dict[str, bytes]:
-    getters = {"random": "getstate", "numpy.random": "get_state"}
-    loaded = {name: get for name, get in getters.items() if name in sys.modules}
-    return {name: pickle.dumps(getattr(sys.modules[name], get)()) for name, get in loaded.items()}
 
 
 def _holds_anyway(
@@ -206,12 +197,12 @@ class _Export:
         return self._tracer.stand_in(like, "input", requires_grad, real.is_leaf)
 
     def joint(self) -> Joint:
-        attributes, generators = Attributes(self._module), _foreign_generators()
+        attributes, generators = Attributes(self._module), ForeignState()
         try:
             outputs = self._trace()
         finally:
             changed = attributes.restore()
-        if any(state != _foreign_generators()[name] for name, state in generators.items()):
+        if generators.moved():
             raise Untraceable("the module draws from `random` or NumPy. Use PyTorch's generator")
         if changed:
             raise Untraceable(

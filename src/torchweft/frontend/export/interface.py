@@ -67,13 +67,7 @@ class Form:
         return self.structure.build(iter(plain), iter(evaluator(self.outer_layouts)(sizes)))
 
     def empty(self, sizes: Values) -> Tensor:
-        plain = (
-            torch.empty_strided(
-                *evaluator((kind.shape, kind.strides))(sizes), dtype=kind.dtype, device=kind.device
-            )
-            for kind in self.types
-        )
-        return self.build(plain, sizes)
+        return self.build((kind.at(sizes).empty() for kind in self.types), sizes)
 
 
 @dataclass(frozen=True)

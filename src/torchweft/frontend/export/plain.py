@@ -31,10 +31,6 @@ aten = torch.ops.aten
 _RELAID = (aten.clone.default, aten._to_copy.default)
 
 
-def _example(kind: TensorType) -> Tensor:
-    return torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device=kind.device)
-
-
 def _value(operand: Any) -> Any:
     return map_arg(operand, lambda node: node.meta["val"])
 
@@ -76,7 +72,7 @@ class PlainGraph:
         live = _live_nodes(recorded, outputs)
         effects = [x for x in live if x.target is aten_graph.ordered and _needs_token(x.args[1])]
         for descriptor, node in inputs.items():
-            self._copies[node] = self._placeholder(descriptor, _example(node.meta["type"]))
+            self._copies[node] = self._placeholder(descriptor, node.meta["type"].empty())
         for token in dict.fromkeys(map(_phase, effects)):
             self._tokens[token] = self._placeholder(token, torch.empty(0))
         for node in live:
@@ -109,7 +105,7 @@ class PlainGraph:
 
     def _constant(self, recorded: Node, tensor: Tensor) -> Node:
         self._root.register_buffer(recorded.name, tensor)
-        return self._described(self._graph.get_attr(recorded.name), _example(recorded.meta["type"]))
+        return self._described(self._graph.get_attr(recorded.name), recorded.meta["type"].empty())
 
     def _described(self, node: Node, value: Any) -> Node:
         node.meta = self._meta | {"val": value}
@@ -178,7 +174,7 @@ class PlainGraph:
     def _rewritten(self, node: Node) -> Any:
         """A node, or a tuple of them where a call with several results has become several."""
         op: Any = node.target
-        value = tree_map_only(TensorType, _example, node.meta["type"])
+        value = tree_map_only(TensorType, TensorType.empty, node.meta["type"])
         if op is aten_graph.new_token:
             return None
         args, kwargs = self._operands((node.args, node.kwargs))
@@ -228,7 +224,7 @@ class PlainGraph:
         layout = self._operands(([*like.shape], [*like.stride()]))
         settings = {"dtype": like.dtype, "device": like.device}
         empty = self._add(aten.empty_strided.default, layout, settings, like)
-        return self._add(aten.copy.default, (empty, node), value=_example(TensorType.of(like)))
+        return self._add(aten.copy.default, (empty, node), value=TensorType.of(like).empty())
 
 
 def _returns(op: Any, value: Any) -> Sequence[Any]:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import sys
-import threading
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -15,23 +13,23 @@ from torch.fx import Node
 
 from torchweft.compat import private, schemas
 from torchweft.core.errors import Untraceable
+from torchweft.core.listening import listening
 from torchweft.core.options import Options
-from torchweft.frontend.origins import user_line
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.aliasing import Storage
-from torchweft.frontend.tracing.recorder import Recorder, tensors_in
+from torchweft.frontend.tracing.python import GeneratorListener, PythonRecorder
+from torchweft.frontend.tracing.recorder import tensors_in
 from torchweft.frontend.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 _HIDDEN = "is no parameter, buffer or argument. Register it with the module, or pass it in"
 
 
-class ExportRecorder(Recorder):
+class ExportRecorder(PythonRecorder):
     """Decompositions and random numbers depend on options, so they wait for `compile_joint`."""
 
     def __init__(self, fake_mode: Any, options: Options, tracer: Tracer) -> None:
         super().__init__(fake_mode, options, tracer)
-        self._move_to = tracer.dispatch_at
         self._drawn: list[tuple[Any, list[Node]]] = []
         self._next_draw = 0
         self.constants: dict[Node, Tensor] = {}
@@ -54,11 +52,6 @@ class ExportRecorder(Recorder):
                 "the backward writes to a parameter, a buffer or an argument. "
                 "Do that in a custom operator, to a tensor of its own"
             )
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace != "prim" and private.current_autograd_node() is None:
-            self._move_to(user_line(sys._getframe()))
-        return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op is aten.as_strided.default and self._is_given(args[0]):
@@ -102,35 +95,15 @@ class ExportRecorder(Recorder):
     @contextlib.contextmanager
     def following_the_generator(self) -> Iterator[None]:
         """A checkpoint winds the generator back, and must then get the numbers that it drew."""
-        get, set_, thread = torch.get_rng_state, torch.set_rng_state, threading.get_ident()
-        marks: dict[int, tuple[Tensor, int]] = {}
+        refusals = []
 
-        def is_tracing() -> bool:
-            return threading.get_ident() == thread or private.current_autograd_node() is not None
+        def refuse(verb: str) -> None:
+            cause = f"the module {verb} PyTorch's generator. Do that outside it"
+            refusals.append(Untraceable(cause))
+            raise refusals[0]
 
-        def get_state() -> Tensor:
-            with private.disable_dispatch_modes():
-                state = get()
-            marks[id(state)] = state, self._next_draw
-            return state
-
-        def set_state(state: Tensor) -> None:
-            if not is_tracing():
-                set_(state)
-            elif id(state) in marks:
-                self._next_draw = marks[id(state)][1]
-            else:
-                raise Untraceable("the module sets PyTorch's generator. Do that outside it")
-
-        def seed(number: int) -> Any:
-            if is_tracing():
-                raise Untraceable("the module seeds PyTorch's generator. Do that outside it")
-            return torch.random.manual_seed(number)
-
-        replaced: Any = {
-            "get_rng_state": get_state,
-            "set_rng_state": set_state,
-            "manual_seed": seed,
-        }
-        with mock.patch.multiple(torch, **replaced):
+        go_back = functools.partial(setattr, self, "_next_draw")
+        with listening(GeneratorListener(lambda state: self._next_draw, go_back, refuse)):
             yield
+        for refusal in refusals:  # The module has caught it.
+            raise refusal

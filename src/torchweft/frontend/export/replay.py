@@ -15,7 +15,7 @@ from torchweft.compat import private
 from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, Token
 from torchweft.core.errors import CaptureError
 from torchweft.core.graph import TensorType, exact_copy
-from torchweft.core.symbolic import evaluator
+from torchweft.core.symbolic import evaluator, hint_of
 from torchweft.frontend.export.joint import LINE
 from torchweft.frontend.export.operators import meaning_of
 from torchweft.frontend.export.plan import Plan, is_original, refuse
@@ -248,17 +248,15 @@ class _Run:
         return value.clone() if is_constant else value.detach()
 
 
-def _hints(sizes: Sequence[Any]) -> list[Any]:
-    return [size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes]
-
-
 def _outwardly(value: Any) -> list[Any]:
-    return [(x.dtype, _hints(x.shape), _hints(x.stride())) for x in tensors_in(value)]
+    return [
+        (x.dtype, [*map(hint_of, x.shape)], [*map(hint_of, x.stride())]) for x in tensors_in(value)
+    ]
 
 
 def _in_order_of(example: Tensor, tangent: Tensor) -> Tensor:
     """The graph takes views of a tangent as if it were laid out like the example."""
-    strides = _hints(example.stride())
+    strides = [*map(hint_of, example.stride())]
     if None in strides or len(strides) != tangent.dim():
         return tangent
     order = sorted(range(len(strides)), key=lambda dim: -strides[dim])

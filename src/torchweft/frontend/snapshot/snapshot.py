@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import random
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from types import FrameType
@@ -23,6 +21,7 @@ from torchweft.core.drivers import default_generators
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import is_plain
 from torchweft.core.listening import listening
+from torchweft.core.randomness import ForeignState
 from torchweft.frontend.origins import Author, author_of_file
 from torchweft.frontend.snapshot.changes import Changes, undo
 from torchweft.frontend.snapshot.state import Slot, State
@@ -78,13 +77,8 @@ class Snapshot(State):
         super().__init__()
         self.kept: dict[str, _Kept] = {}
         self._copies = WeakIdKeyDictionary()
-        self._rewinds: list[Callable[[], Any]] = [
-            functools.partial(random.setstate, random.getstate())
-        ]
-        if numpy_random := sys.modules.get("numpy.random"):
-            self._rewinds.append(
-                functools.partial(numpy_random.set_state, numpy_random.get_state())
-            )
+        self.foreign_generators = ForeignState()
+        self._rewinds: list[Callable[[], Any]] = [self.foreign_generators.restore]
         for value, path in [*((x, "") for x in default_generators()), *roots]:
             self.reach(value, path)
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import UserDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-from torch import Tensor
 
 Structure = tuple[type, tuple[Any, ...], tuple[Any, ...]] | None
 """The type, the keys and the structure of each child. A leaf has None."""
@@ -25,30 +22,20 @@ def children_of(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     return None
 
 
-def flatten(value: Any, leaves: list[Any]) -> Structure:
-    """Appends the leaves of `value`."""
+def flatten(value: Any) -> tuple[Structure, list[Any]]:
+    found: list[Any] = []
+    return _flatten(value, found), found
+
+
+def _flatten(value: Any, leaves: list[Any]) -> Structure:
     if (found := children_of(value)) is None:
         leaves.append(value)
         return None
-    return type(value), found[0], tuple(flatten(child, leaves) for child in found[1])
+    return type(value), found[0], tuple(_flatten(child, leaves) for child in found[1])
 
 
 def leaves(value: Any) -> list[Any]:
-    flatten(value, found := list[Any]())
-    return found
-
-
-@functools.cache
-def _positional(count: int) -> Structure:
-    return flatten(((None,) * count, {}), [])
-
-
-def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Structure, Sequence[Any]]:
-    """`flatten((args, kwargs))`, at once for the usual call with tensors alone."""
-    if not kwargs and set(map(type, args)) == {Tensor}:
-        return _positional(len(args)), args
-    leaves: list[Any] = []
-    return flatten((args, kwargs), leaves), leaves
+    return flatten(value)[1]
 
 
 def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:

@@ -125,11 +125,12 @@ class LastCall:
             self.first_numbers = Numbers(self._roots)
         if not (_is_small(args) and _is_small(kwargs.values())):
             args, kwargs = (_FORGOTTEN,), {}
-        structure, leaves = trees.flatten_call(args, kwargs)
+        structure, leaves = trees.flatten((args, kwargs))
         self.structure, self.varying = structure, self.varying_with(structure, leaves)
         with private.disable_functions():
             self._leaves = own = [*map(_without_data, leaves)]
-            is_usual = leaves is args and all(type(x) is tuple and x[-1] is None for x in own)
+            is_flat = not kwargs and {*map(type, args)} == {Tensor}
+            is_usual = is_flat and all(type(x) is tuple and x[-1] is None for x in own)
             self._guard = is_usual and private.TensorGuards(
                 *args,
                 dynamic_dims_sizes=[[*x[0]] for x in own],  # type: ignore[misc]

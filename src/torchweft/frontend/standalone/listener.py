@@ -16,6 +16,7 @@ from torchweft.frontend.standalone.conversions import real_globals
 from torchweft.frontend.standalone.numbers import Arithmetic
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.optimizers import is_stock
+from torchweft.frontend.tracing.python import GeneratorListener
 
 AS_ARGUMENT = "Do that outside the step, and pass the value in a tensor"
 SEEDED = "the generator has been seeded or set. Do that outside the step"
@@ -24,11 +25,17 @@ _OPTIMIZERS = torch.optim.__path__[0]
 
 class Listener:
     def __init__(self, calls: StepCalls, recorder: StepRecorder, arithmetic: Arithmetic) -> None:
-        self._calls, self._recorder, self._arithmetic = calls, recorder, arithmetic
+        self._calls, self._arithmetic = calls, arithmetic
+        self._generator = GeneratorListener(
+            recorder.save_random_state,
+            recorder.restore_random_state,
+            lambda verb: arithmetic.refuse(SEEDED),
+        )
         self._open: dict[FrameType, contextlib.ExitStack] = {}
         """What holds until each of these frames returns."""
 
     def __call__(self, frame: FrameType, event: str, value: Any) -> None:
+        self._generator(frame, event, value)
         if event == "call":
             real_globals(frame.f_back or frame)
             self._enter(frame)
@@ -36,8 +43,6 @@ class Listener:
             real_globals(frame)
             if frame in self._open:
                 self._open.pop(frame).close()
-            elif frame.f_code is torch.get_rng_state.__code__ and value is not None:
-                self._recorder.save_random_state(value)
         elif event == "c_call" and (source := _outside_source(frame, value)):
             self._arithmetic.refuse(f"the step {source}. {AS_ARGUMENT}")
 
@@ -54,11 +59,6 @@ class Listener:
         elif code.co_name == "step" and code.co_filename.startswith(_OPTIMIZERS):
             if isinstance(optimizer := frame.f_locals.get("self"), torch.optim.Optimizer):
                 self._enter_update(frame, optimizer)
-        elif code is torch.set_rng_state.__code__:
-            if not self._recorder.restore_random_state(frame.f_locals["new_state"]):
-                self._arithmetic.refuse(SEEDED)
-        elif code.co_name in ("manual_seed", "seed") and code.co_filename == torch.random.__file__:
-            self._arithmetic.refuse(SEEDED)
         elif "type" in code.co_names and is_users_own(code.co_filename):
             self._arithmetic.on_value(frame, False)  # A stand-in cannot hear `type(x)`.
 

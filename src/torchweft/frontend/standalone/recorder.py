@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -13,40 +12,34 @@ from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
-from torchweft.core.listening import listening
 from torchweft.core.options import Options
-from torchweft.frontend.origins import user_line
 from torchweft.frontend.snapshot.state import State
 from torchweft.frontend.tape.scalars import Scalars
-from torchweft.frontend.tracing.recorder import Recorder
+from torchweft.frontend.tracing.python import PythonRecorder
 from torchweft.frontend.tracing.tracer import Tracer
 from torchweft.saving.assembly import require_plain
 
 aten = torch.ops.aten
 
 
-class StepRecorder(Recorder):
+class StepRecorder(PythonRecorder):
     def __init__(
         self, fake_mode: Any, options: Options, tracer: Tracer, scalars: Scalars, state: State
     ) -> None:
         super().__init__(fake_mode, options, tracer)
-        self._scalars, self._state, self._move_to = scalars, state, tracer.dispatch_at
+        self._scalars, self._state = scalars, state
         self.inputs: dict[Node, tuple[Tensor, Tensor]] = {}
         """The real tensor and the fake of each placeholder."""
         self.rebound: dict[int, Tensor] = {}
         """By the `id` of a real tensor, the fake that was assigned to its `data`."""
         self.literals: set[int] = set()
         """The `id` of each real tensor that the step has made from Python's data."""
-        self._random_states: dict[int, tuple[Tensor, int, Node]] = {}
         self._roles: dict[int, Any] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_steps = sys.getprofile() and private.current_autograd_node() is None
-        with listening(None), private.disable_functions():
-            if is_steps and op.namespace != "prim":
-                self._move_to(user_line(sys._getframe()))
-            if op is aten.lift_fresh.default:
-                self.literals.add(id(args[0]))
+        if op is aten.lift_fresh.default:
+            self.literals.add(id(args[0]))
+        with private.disable_functions():
             return super().__torch_dispatch__(op, types, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -85,16 +78,13 @@ class StepRecorder(Recorder):
             raise Untraceable("it assigns `data` of another shape, layout or type. Use `copy_`")
         self.rebound[id(tensor)] = value
 
-    def save_random_state(self, state: Tensor) -> None:
-        """A checkpoint winds the generator back, to draw the same numbers again."""
+    def save_random_state(self, state: Tensor) -> tuple[int, Node]:
         (node,) = self.effects.call(torch.get_rng_state, (), {}, TensorType.of(state))
-        self._random_states[id(state)] = state, self.draws, node
+        return self.draws, node
 
-    def restore_random_state(self, state: Tensor) -> bool:
-        if known := self._random_states.get(id(state)):
-            _, self.draws, node = known
-            self.effects.call(torch.set_rng_state, (node,), {}, None)
-        return bool(known)
+    def restore_random_state(self, saved: tuple[int, Node]) -> None:
+        self.draws, node = saved
+        self.effects.call(torch.set_rng_state, (node,), {}, None)
 
     def finish_random_numbers(self) -> bool:
         """Says whether a call draws a seed, as the live step does before any random numbers."""

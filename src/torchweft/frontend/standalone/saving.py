@@ -55,7 +55,7 @@ def save(
 
 def _arguments(last_call: LastCall, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
     """Their structure and copies of their leaves."""
-    structure, leaves = trees.flatten_call(args, kwargs)
+    structure, leaves = trees.flatten((args, kwargs))
     if not leaves:
         structure, leaves = last_call.structure, last_call.leaves()
     for leaf, path in zip(leaves, forms.argument_paths(structure), strict=True):

@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
 import sys
-import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, cast
 
@@ -20,10 +18,11 @@ from torch.fx import Node
 
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
+from torchweft.core import randomness
 from torchweft.core.errors import Unsavable, Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.options import Options
-from torchweft.frontend.origins import Author, author_of_file
+from torchweft.frontend.origins import line_of_error
 from torchweft.frontend.snapshot import trees
 from torchweft.frontend.snapshot.snapshot import Snapshot
 from torchweft.frontend.snapshot.state import ATOMS, Slot
@@ -146,12 +145,12 @@ class Trace:
             is_rate = is_setting and (value in (0, 1) or slot.key.endswith("lr"))
             return self.arithmetic.input(float(value) if is_rate else value, f"`{path}`")
 
-        structure = trees.flatten(slot.value, leaves := list[Any]())
+        structure, leaves = trees.flatten(slot.value)
         return trees.unflatten(structure, map(number, leaves, forms.paths(structure, slot.path)))
 
     @contextlib.contextmanager
     def _undone(self, stand_ins: dict[Slot, Any]) -> Iterator[None]:
-        snapshot, before = self.subject.snapshot, _random_states()
+        snapshot, before = self.subject.snapshot, randomness.random_state()
         try:
             with contextlib.ExitStack() as stack:
                 for slot, value in stand_ins.items():
@@ -183,20 +182,19 @@ class Trace:
         ):
             result = subject.copies.of(subject.step)(*args, **kwargs)
         # Now, before the state that the result may be part of is restored.
-        self.structure = trees.flatten(result, results := list[Any]())
-        self.results, after = results, list[Any]()
-        is_alike = trees.flatten(passed, after) == subject.structure
-        if not is_alike or [*map(id, after)] != [*map(id, self.leaves)]:
+        self.structure, self.results = trees.flatten(result)
+        structure, after = trees.flatten(passed)
+        if structure != subject.structure or [*map(id, after)] != [*map(id, self.leaves)]:
             raise Unsavable("it changes a container that it was given. Change a copy of it")
 
-    def _require_untouched(self, random_states: tuple[Any, Any]) -> None:
+    def _require_untouched(self, random_state: randomness.RandomState) -> None:
         """By what the recorder cannot see."""
         if self.arithmetic.refusal:  # The step has caught it.
             raise self.arithmetic.refusal
-        causes = SEEDED, f"it draws from NumPy's generator. {AS_ARGUMENT}"
-        for cause, old, new in zip(causes, random_states, _random_states(), strict=True):
-            if old != new:
-                raise Unsavable(cause)
+        if randomness.moved_since(random_state):
+            raise Unsavable(SEEDED)
+        if "numpy.random" in self.subject.snapshot.foreign_generators.moved():
+            raise Unsavable(f"it draws from NumPy's generator. {AS_ARGUMENT}")
         if any(real.grad_fn for real, _ in self.recorder.inputs.values()):
             raise Unsavable("it writes a value that needs a gradient into its state. Detach it")
         for name in self.subject.snapshot.changed():
@@ -263,16 +261,8 @@ def _spelled(leaves: Collection[Any]) -> list[str]:
     return [x.name if isinstance(x, StandIn) else repr(x) for x in leaves if isinstance(x, ATOMS)]
 
 
-def _random_states() -> tuple[Any, Any]:
-    numpy_random = sys.modules.get("numpy.random")
-    return torch.get_rng_state().tolist(), numpy_random and pickle.dumps(numpy_random.get_state())
-
-
 def _refusal(error: Exception) -> Unsavable:
-    errors = filter(None, (error, error.__cause__))
-    frames = [frame for x in errors for frame in traceback.extract_tb(x.__traceback__)]
-    own = [frame for frame in frames if author_of_file(frame.filename) is Author.USER]
-    line = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+    line = f"{own}: " if (own := line_of_error(error)) else ""
     is_ours = isinstance(error, Unsavable | Untraceable)
     return Unsavable(f"{line}{error if is_ours else f'tracing it raised {error!r}'}")
 

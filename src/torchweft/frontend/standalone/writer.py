@@ -122,7 +122,7 @@ class Writer:
             if id(slot.holder) in groups:
                 place, settings = groups[id(slot.holder)]
                 name, settings[slot.key] = f"param_groups.{place}.{slot.key}", value
-            structure = trees.flatten(value, leaves := list[Any]())
+            structure, leaves = trees.flatten(value)
             for n, leaf in enumerate(leaves):
                 if isinstance(leaf, StandIn):
                     own = name if structure is None else f"{name}.{n}"
@@ -157,8 +157,9 @@ class Writer:
     def _changes(self) -> Iterator[tuple[str, Any, Any]]:
         """The path, the old value and the new one of each leaf that the step replaces."""
         for slot, value in self._trace.assignments.items():
-            before, old, new = self._trace.stand_ins.get(slot, slot.value), list[Any](), list[Any]()
-            if trees.flatten(before, old) != trees.flatten(value, new):
+            before, old = trees.flatten(self._trace.stand_ins.get(slot, slot.value))
+            after, new = trees.flatten(value)
+            if before != after:
                 raise unsteady(slot.path)
             yield from ((slot.path, *pair) for pair in zip(old, new, strict=True))
 
@@ -191,7 +192,7 @@ class Writer:
         for slot in self._trace.subject.snapshot.slots:
             stays = slot not in assignments and id(slot.holder) not in replaced
             if stays and (isinstance(slot.value, tuple | Tensor) or id(slot.value) in replaced):
-                trees.flatten(slot.value, leaves)
+                leaves += trees.leaves(slot.value)
         return set(map(id, leaves))
 
     def _check_carried(self, carried: Mapping[int, Window], written: set[int]) -> None:

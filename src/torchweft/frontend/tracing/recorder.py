@@ -113,9 +113,7 @@ class Recorder(private.TorchDispatchMode):
             if tensor.is_conj() or tensor.is_neg():
                 raise Untraceable("a tensor is a lazily conjugated or negated view")
             with self.fake_mode:
-                fake = torch.empty_strided(
-                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-                )
+                fake = TensorType.of(tensor).empty()
             self.lifted[id(tensor)] = tensor, fake
             self.add_input(fake, "constant").meta.pop("backward", None)
         return self.lifted[id(tensor)][1]

@@ -132,9 +132,7 @@ class Tracer:
                 raise Untraceable(f"an input is sparse, nested or quantized ({part.layout})")
             if part.is_conj() or part.is_neg():
                 raise Untraceable("an input is a lazily conjugated or negated view")
-            fake = torch.empty_strided(
-                part.shape, part.stride(), dtype=part.dtype, device=part.device
-            )
+            fake = TensorType.of(part).empty()
             self.recorder.add_input(fake, name)
             return fake
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torchweft.compat.attributes import is_view
 from torchweft.compat.pytree import tree_leaves, tree_map
 from torchweft.frontend.snapshot import trees
 from torchweft.frontend.snapshot.snapshot import Snapshot
+from torchweft.frontend.tracing.tracer import reach_of
 
 Results = dict[str, Tensor]
 """The outputs, and all state that was changed, by name."""
@@ -61,8 +62,7 @@ class Call:
         copies = {key: leaf.clone() for key, leaf in self._leaves.items()}
         if copies := copies | {id(view): view.detach() for view in self._views}:
             args, kwargs = tree_map(lambda x: copies.get(id(x), x), self._arguments)
-        outputs: list[Any] = []
-        trees.flatten(function(*args, **kwargs), outputs)
+        outputs = trees.leaves(function(*args, **kwargs))
         if self.differentiates:
             _backward([*filter(_has_history, outputs)], snapshot)
         return [*map(_as_tensor, outputs)]
@@ -94,11 +94,5 @@ def _backward(outputs: list[Tensor], snapshot: Snapshot) -> None:
         raise
 
 
-def _leaves_behind(outputs: list[Tensor]) -> Iterator[Tensor]:
-    pending, seen = [output.grad_fn for output in outputs], set()
-    while pending:
-        node: Any = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            pending += (following for following, _ in node.next_functions)
-            yield from [node.variable] if type(node).__name__ == "AccumulateGrad" else []
+def _leaves_behind(outputs: list[Tensor]) -> list[Tensor]:
+    return [x.variable for x in reach_of(outputs) if type(x).__name__ == "AccumulateGrad"]

@@ -8,18 +8,18 @@ import sys
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.fx import Graph
 
 from torchweft.compat import private, schemas
 from torchweft.compat.attributes import schema_of
 from torchweft.core import graph as aten_graph
 from torchweft.core import randomness
+from torchweft.core.listening import listening
 from torchweft.core.symbolic import SEED, Values, evaluator
 from torchweft.frontend.origins import user_line
+from torchweft.frontend.tracing.python import GeneratorListener
 from torchweft.lowering.decompositions import RANDOM_DECOMPOSITIONS
 from torchweft.report.check.references import uniform
 
@@ -88,19 +88,15 @@ class Replay(private.TorchDispatchMode):
     @contextlib.contextmanager
     def winding_with_the_generator(self) -> Iterator[None]:
         """A checkpoint restores the generator's state to draw the same numbers again."""
-        get, restore, marks = torch.get_rng_state, torch.set_rng_state, {}
 
-        def get_rng_state() -> Tensor:
-            state = get()
-            marks[id(state)] = state, self._program, self._stream
-            return state
+        def go_back(position: tuple[int, int]) -> None:
+            self._program, self._stream = position
 
-        def set_rng_state(new_state: Tensor) -> None:
-            restore(new_state)
-            if id(new_state) in marks:
-                _, self._program, self._stream = marks[id(new_state)]
-
-        with mock.patch.multiple(torch, get_rng_state=get_rng_state, set_rng_state=set_rng_state):
+        listener = GeneratorListener(lambda state: (self._program, self._stream), go_back)
+        with (
+            listening(listener if self._draws.seeds else None),
+            torch.autograd.set_multithreading_enabled(False),  # It hears only this thread.
+        ):
             yield
         if self._draws.lines is not None and self._draws.end is not None:
             self._is_in_step &= not randomness.moved_since(self._draws.end)

@@ -12,7 +12,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchweft.compat import private, schemas
 from torchweft.compat.pytree import tree_leaves, tree_map, tree_map_only
 from torchweft.core.graph import is_plain, with_strides
-from torchweft.frontend.tracing.recorder import tensors_in
 
 # Words in the names of operators whose last bits are up to the implementation.
 _INEXACT = frozenset(
@@ -26,12 +25,6 @@ _JITTER_ULPS = {2: 2, 4: 32, 8: 32}
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and is_plain(value)
-
-
-def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    """Batch norm's schemas do not own up to its running statistics."""
-    named, written = schemas.by_name(op, args, kwargs), schemas.written_arguments(op)
-    return tensors_in([x for name, x in named.items() if name in written or "running_" in name])
 
 
 def _only_moves_views(op: Any) -> bool:
@@ -67,7 +60,7 @@ class Float64(private.TorchDispatchMode):
         kwargs = kwargs or {}
         if not isinstance(op, private.OpOverload) or _only_moves_views(op):
             return op(*args, **kwargs)
-        written, exact = _written(op, args, kwargs), NotImplemented
+        written, exact = schemas.written_tensors(op, args, kwargs), NotImplemented
         draws = torch.Tag.nondeterministic_seeded in op.tags and "flash" not in op.__name__
         if op.namespace == "aten" and not draws and all(map(_is_real, written)):
             twins, twin_kwargs = tree_map(self.twin, (args, kwargs))
@@ -103,7 +96,7 @@ class Jitter(private.TorchDispatchMode):
         is_inexact = name.startswith("index_add") or not _INEXACT.isdisjoint(name.split("_"))
         if not is_inexact or op.namespace != "aten":
             return op(*args, **kwargs)
-        written = set(map(id, _written(op, args, kwargs)))
+        written = set(map(id, schemas.written_tensors(op, args, kwargs)))
 
         def move(tensor: Tensor) -> Tensor:
             return self._moved(tensor) if _is_real(tensor) and id(tensor) not in written else tensor

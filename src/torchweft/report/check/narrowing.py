@@ -47,14 +47,11 @@ class Excerpt:
         self.executable = load(plan)
 
     def _concrete(self, value: Any) -> Any:
-        def at(numbers: Any) -> Any:
-            return evaluator(numbers)(self._values)
-
         if isinstance(value, TensorType):
-            return replace(value, shape=at(value.shape), strides=at(value.strides))
+            return value.at(self._values)
         if isinstance(value, Attending):
-            return replace(value, heads=at(value.heads))
-        return at(value) if isinstance(value, sympy.Basic) else value
+            return replace(value, heads=evaluator(value.heads)(self._values))
+        return evaluator(value)(self._values) if isinstance(value, sympy.Basic) else value
 
 
 def _fused_into(last: Node, in_memory: Collection[Node]) -> tuple[list[Node], list[Node]]:
