@@ -167,8 +167,8 @@ class Compilation:
     """Where its graph starts, or where a step was called."""
     graph_break: Remark | None = None
     """What made Dynamo end the graph early."""
-    trials: list[Callable[[], Any]] = field(default_factory=list)
-    """Weak references to the `Trial` of each part of a graph from Dynamo."""
+    benchmarks: list[Callable[[], Any]] = field(default_factory=list)
+    """Weak references to the `Benchmark` of each part of a graph from Dynamo."""
 
     @property
     def graphs(self) -> list[GraphRecord]:

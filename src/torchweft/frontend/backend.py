@@ -28,7 +28,7 @@ from torchweft.core.symbolic import hint_of
 from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.dynamo import formulas, in_place, pieces
-from torchweft.frontend.dynamo.trial import Trial
+from torchweft.frontend.dynamo.benchmark import Benchmark
 from torchweft.frontend.tracing.tracer import Tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -114,8 +114,8 @@ class Backend:
         except Untraceable as cause:
             _list_fallback(graph, compilation, cause)
             return program.eager
-        trial = Trial(graph, program.eager)
-        compilation.trials.append(weakref.ref(trial))
+        benchmark = Benchmark(graph, program.eager)
+        compilation.benchmarks.append(weakref.ref(benchmark))
 
         def run(*args: Any) -> Any:
             if forward_mode_level() >= 0:  # Dynamo has no guard on it.
@@ -127,7 +127,7 @@ class Backend:
             except InputsOverlap:
                 _list_fallback(graph, compilation, _OVERLAP)
                 return program.eager(*args)
-            trial.note(args, started)
+            benchmark.note(args, started)
             return program.nested(outputs)
 
         return run

@@ -26,7 +26,7 @@ from torchweft.core.randomness import draw_seed
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
 from torchweft.frontend.autograd.backward import Backward
-from torchweft.frontend.autograd.derivative import Replayable, Signature
+from torchweft.frontend.autograd.derivative import ArgumentKey, Retraceable
 from torchweft.frontend.autograd.joint import Argument, Component, Function, trace_joint
 from torchweft.frontend.autograd.overlap import OverlapCheck
 from torchweft.frontend.autograd.saved import as_saved, layouts_of
@@ -73,7 +73,7 @@ class CompiledFunction:
         """With `is_step` the function may hold a backward, and its results may be far apart."""
         options, fake_mode = tracer.recorder.options, tracer.recorder.fake_mode
         self._options, self._compilation = options, compilation
-        self._replayable = Replayable.here(function)
+        self._retraceable = Retraceable.here(function)
         with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
             self.joint = joint = trace_joint(function, arguments, tracer)
         self._generator = aten_graph.drawing_device(joint.graph)
@@ -114,7 +114,7 @@ class CompiledFunction:
             values[SEED.name] = draw_seed(self._generator) if seed is None else seed
         if not joint.differentiable:
             results = self._results(flat, self._forward(inputs, values, None, addresses)[0], values)
-        elif self._replayable.is_grad_enabled:
+        elif self._retraceable.is_grad_enabled:
             results = self._apply(args, values)
         else:
             with torch.enable_grad():
@@ -286,18 +286,18 @@ class CompiledFunction:
             )
         args = [*ctx.originals, *tangents]
         with self._lock, private.disable_dispatch_modes():
-            derivative = self._derivative(places, Signature(args), torch.is_grad_enabled())
+            derivative = self._derivative(places, ArgumentKey(args), torch.is_grad_enabled())
         return derivative(*args, seed=ctx.values.get(SEED.name))
 
     def _compile_derivative(
-        self, places: tuple[int, ...], signature: Signature, creates_graph: bool
+        self, places: tuple[int, ...], key: ArgumentKey, creates_graph: bool
     ) -> CompiledFunction:
-        derivative = self._replayable.derivative(self.joint, places, creates_graph)
+        derivative = self._retraceable.derivative(self.joint, places, creates_graph)
         fake_mode = private.FakeTensorMode(shape_env=private.ShapeEnv())
         try:
             return CompiledFunction(
                 derivative,
-                signature.release(fake_mode),
+                key.release(fake_mode),
                 Tracer(fake_mode, self._options),
                 self._compilation,
                 self._new_record(),

@@ -11,14 +11,14 @@ from torch.fx import Graph
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import with_strides
 from torchweft.core.symbolic import Values, evaluator
-from torchweft.frontend.autograd.joint import Joint
+from torchweft.frontend.autograd.joint import JointTrace
 from torchweft.frontend.tracing import subclasses
 
 
 class Backward:
     """The backward for one set of tangents."""
 
-    def __init__(self, graph: Graph, joint: Joint, compile: Callable[[Graph], Any]) -> None:
+    def __init__(self, graph: Graph, joint: JointTrace, compile: Callable[[Graph], Any]) -> None:
         gradients = aten_graph.outputs(graph)
         self._is_present = [gradient is not None for gradient in gradients]
         graph.output_node().args = ([gradient for gradient in gradients if gradient is not None],)

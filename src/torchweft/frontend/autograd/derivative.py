@@ -16,13 +16,13 @@ from torch import Tensor
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import autocast_devices
-from torchweft.frontend.autograd.joint import Argument, Function, Joint
+from torchweft.frontend.autograd.joint import Argument, Function, JointTrace
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
-class Replayable:
+class Retraceable:
     """A function, and the modes that it first ran under."""
 
     function: Function
@@ -30,14 +30,14 @@ class Replayable:
     autocasts: list[tuple[str, torch.dtype, bool]]
 
     @classmethod
-    def here(cls, function: Function) -> Replayable:
+    def here(cls, function: Function) -> Retraceable:
         autocasts = [
             (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
             for device in autocast_devices()
         ]
         return cls(function, torch.is_grad_enabled(), autocasts)
 
-    def derivative(self, joint: Joint, places: Sequence[int], creates_graph: bool) -> Function:
+    def derivative(self, joint: JointTrace, places: Sequence[int], creates_graph: bool) -> Function:
         """It takes the arguments, the results of effects, and then a tangent for each place."""
         written = {*joint.written_inside, *(write.position for write in joint.written_outside)}
 
@@ -48,7 +48,7 @@ class Replayable:
                 inputs = [x.clone() if n in written else x for n, x in enumerate(args[:count])]
             with (
                 torch.set_grad_enabled(self.is_grad_enabled),
-                tracer.recorder.effects.replaying(remembered),
+                tracer.recorder.effects.reusing(remembered),
                 contextlib.ExitStack() as modes,
             ):
                 for autocast in self.autocasts:
@@ -65,7 +65,7 @@ class Replayable:
         return differentiate
 
 
-class Signature:
+class ArgumentKey:
     """Arguments, which compare by what a trace of them would depend on."""
 
     def __init__(self, args: Sequence[Any]) -> None:
@@ -83,10 +83,10 @@ class Signature:
         return len(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Signature) and self._key == other._key
+        return isinstance(other, ArgumentKey) and self._key == other._key
 
     def release(self, fake_mode: Any) -> list[Argument]:
-        """The arguments to trace with. A cache that holds the signature then holds no tensor."""
+        """The arguments to trace with. A cache that holds the key then holds no tensor."""
         args, self.arguments = self.arguments, []
         return [
             Argument(

@@ -46,13 +46,13 @@ class Component:
     """Results whose graphs eager could differentiate and free without touching the others'."""
 
     results: int
-    """A bit for each, in the order of `Joint.differentiable`."""
+    """A bit for each, in the order of `JointTrace.differentiable`."""
     arguments: frozenset[int]
     """Those that their gradients reach."""
 
 
 @dataclass(frozen=True)
-class Joint:
+class JointTrace:
     """The graph takes the plain tensors of the arguments, `constants`, then tangents.
 
     It returns `output_count` tensors, of which the last `remembered` are the results of effects,
@@ -87,7 +87,7 @@ class Joint:
 
 
 @dataclass(frozen=True)
-class Before:
+class InputState:
     """An input, as it was before the function ran."""
 
     storages: list[Storage]
@@ -96,7 +96,7 @@ class Before:
     grad_fn: Any
 
     @classmethod
-    def of(cls, tensor: Tensor, tracer: Tracer) -> Before:
+    def of(cls, tensor: Tensor, tracer: Tracer) -> InputState:
         storages = [*map(tracer.recorder.storages.of, subclasses.parts(tensor))]
         with torch.inference_mode(False), torch.enable_grad():
             edge = torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else None
@@ -115,7 +115,7 @@ class Before:
                 raise Untraceable("an expanded input is written to")
         if tensor.requires_grad != (self.edge is not None) and not self.is_written:
             raise Untraceable("requires_grad of an input is changed")
-        if self.edge and tensor.is_leaf and Before.of(tensor, tracer).edge != self.edge:
+        if self.edge and tensor.is_leaf and InputState.of(tensor, tracer).edge != self.edge:
             raise Untraceable("a leaf that needs a gradient is given to set_")
 
     @property
@@ -197,12 +197,12 @@ def _components(reach: dict[Any, int], count: int, edges: dict[int, Any]) -> lis
 
 
 @PostponedInterrupts()
-def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Tracer) -> Joint:
+def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Tracer) -> JointTrace:
     recorder, storages = tracer.recorder, tracer.recorder.storages
     inputs = [_stand_in(tracer, argument) for argument in arguments]
     flat = [part for value in inputs for part in subclasses.parts(value)]
     flat_storages = [storages.of(x) if isinstance(x, Tensor) else None for x in flat]
-    before = {n: Before.of(x, tracer) for n, x in enumerate(inputs) if isinstance(x, Tensor)}
+    before = {n: InputState.of(x, tracer) for n, x in enumerate(inputs) if isinstance(x, Tensor)}
     outputs, grad_mode = _run(function, tracer, inputs)
     for n, old in before.items():
         old.check(inputs[n], tracer)
@@ -268,7 +268,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
     graph_arguments = [n for n in range(len(flat)) if is_taken[n]]
     graph = tracer.finish([*output_nodes, *remembered, *gradient_nodes], known)
     require_bound(graph, outputs, known)
-    return Joint(
+    return JointTrace(
         graph=graph,
         output_count=len(output_nodes) + len(remembered),
         remembered=len(remembered),

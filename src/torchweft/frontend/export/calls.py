@@ -17,7 +17,7 @@ from torchweft.compat.pytree import tree_flatten
 from torchweft.core.descriptors import Descriptor
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import Values, all_of, evaluator
-from torchweft.frontend.export.interface import Form, Interface, flatten_call, name_of
+from torchweft.frontend.export.signature import GraphSignature, TensorSpec, flatten_call, name_of
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.subclasses import Structure
 
@@ -26,14 +26,14 @@ _DECLARED, _ASSUMED = "dynamic_shapes declared", "the graph is right only where"
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-class Calls:
-    def __init__(self, interface: Interface) -> None:
-        self._interface = interface
-        self._keywords = interface.call_structure.child(1).context
+class CallChecker:
+    def __init__(self, signature: GraphSignature) -> None:
+        self._signature = signature
+        self._keywords = signature.call_structure.child(1).context
         self._state = [
-            (names, [*map(operator.attrgetter, names)]) for names in interface.names.values()
+            (names, [*map(operator.attrgetter, names)]) for names in signature.names.values()
         ]
-        self._kinds = [(x, kind) for x, form in interface.inputs.items() for kind in form.types]
+        self._kinds = [(x, kind) for x, spec in signature.inputs.items() for kind in spec.types]
         self._layouts = evaluator([(kind.shape, kind.strides) for _, kind in self._kinds])
         self._sources: dict[str, tuple[str, Any]] = {}
         """Where each symbol is read from: in the user's words, and among the plain tensors."""
@@ -45,24 +45,24 @@ class Calls:
                         self._sources.setdefault(size.name, (name, (n, method, dim)))
         self._conditions = [
             (fact, all_of([fact]), who)
-            for facts, who in ((interface.limits, _DECLARED), (interface.guards, _ASSUMED))
+            for facts, who in ((signature.limits, _DECLARED), (signature.guards, _ASSUMED))
             for fact in facts
         ]
         self._vetted: set[tuple[int, ...]] = set()
 
     def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Tensor], Values]:
-        """The tensors of `interface.inputs`, and the value of each symbol."""
-        interface = self._interface
+        """The tensors of `signature.inputs`, and the value of each symbol."""
+        signature = self._signature
         self._check_submodules()
         tensors = [self._read(names, readers) for names, readers in self._state]
         sizes: Values = {}
-        for descriptor, leaf in zip(interface.arguments, self._leaves(args, kwargs), strict=True):
-            if descriptor in interface.inputs:
+        for descriptor, leaf in zip(signature.arguments, self._leaves(args, kwargs), strict=True):
+            if descriptor in signature.inputs:
                 tensors.append(leaf)
             else:
                 self._check_constant(descriptor, leaf, sizes)
-        for (descriptor, form), tensor in zip(interface.inputs.items(), tensors, strict=True):
-            _check_class(descriptor, form, tensor)
+        for (descriptor, spec), tensor in zip(signature.inputs.items(), tensors, strict=True):
+            _check_class(descriptor, spec, tensor)
         plain = [part for tensor in tensors for part in _parts(tensor)]
         for (descriptor, kind), part in zip(self._kinds, plain, strict=True):
             if (part.dtype, part.device, part.dim()) != (kind.dtype, kind.device, len(kind.shape)):
@@ -81,7 +81,7 @@ class Calls:
         for fact, holds, who in self._conditions:
             if not holds(sizes):
                 self._refuse_sizes(fact, sizes, who)
-        hints, holds_anyway = self._interface.hints, self._interface.holds_anyway
+        hints, holds_anyway = self._signature.hints, self._signature.holds_anyway
         small = [name for name, size in sizes.items() if size < 2 <= hints[name]]
         if small and (key := tuple(sizes.values())) not in self._vetted:
             if not (holds_anyway and holds_anyway(args, kwargs, sizes)):
@@ -97,7 +97,7 @@ class Calls:
     ) -> list[Tensor]:
         """The tensors, with a copy for each whose strides are not those of the graph."""
         layouts, result = iter(self._layouts(sizes)), []
-        for descriptor, tensor in zip(self._interface.inputs, tensors, strict=True):
+        for descriptor, tensor in zip(self._signature.inputs, tensors, strict=True):
             for part in _parts(tensor):
                 shape, strides = next(layouts)
                 if part.stride() != strides or part.is_conj() or part.is_neg():
@@ -116,12 +116,12 @@ class Calls:
         ) from None
 
     def _leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        interface = self._interface
+        signature = self._signature
         if kwargs.keys() == set(self._keywords):
             kwargs = {name: kwargs[name] for name in self._keywords}
         leaves, structure = tree_flatten((list(args), kwargs))
-        if structure != interface.call_structure:
-            expected = [*map(name_of, interface.arguments)]
+        if structure != signature.call_structure:
+            expected = [*map(name_of, signature.arguments)]
             found = [*map(name_of, flatten_call(args, kwargs)[0])]
             given = "them in other containers" if found == expected else ", ".join(found) or "none"
             raise TypeError(
@@ -131,7 +131,7 @@ class Calls:
         return leaves
 
     def _check_submodules(self) -> None:
-        for path, (module, children, is_training) in self._interface.submodules.items():
+        for path, (module, children, is_training) in self._signature.submodules.items():
             if children_of(module) != children:
                 raise ValueError(
                     f"The layers of `{path or type(module).__name__}` changed. {_AGAIN}."
@@ -144,14 +144,14 @@ class Calls:
                 )
 
     def _read(self, names: Sequence[str], readers: Sequence[Any]) -> Tensor:
-        tensor = readers[0](self._interface.module)
+        tensor = readers[0](self._signature.module)
         for name, read in zip(names[1:], readers[1:], strict=True):
-            if read(self._interface.module) is not tensor:
+            if read(self._signature.module) is not tensor:
                 raise ValueError(f"{name} is no longer tied to {names[0]}. {_AGAIN}.")
         return tensor
 
     def _check_constant(self, descriptor: Descriptor, leaf: Any, sizes: Values) -> None:
-        constant = self._interface.constants[descriptor]
+        constant = self._signature.constants[descriptor]
         if isinstance(constant, sympy.Symbol) and type(leaf) is int:
             constant = sizes.setdefault(constant.name, leaf)
         if type(leaf) is not type(constant) or repr(leaf) != repr(constant):
@@ -183,9 +183,9 @@ def _parts(tensor: Tensor) -> Sequence[Tensor]:
     return (tensor,) if type(tensor) in _PLAIN else subclasses.parts(tensor)
 
 
-def _check_class(descriptor: Descriptor, form: Form, tensor: Any) -> None:
-    kind = form.structure.kind
-    if not (Structure.of(tensor) == form.structure if kind else type(tensor) in _PLAIN):
+def _check_class(descriptor: Descriptor, spec: TensorSpec, tensor: Any) -> None:
+    kind = spec.structure.kind
+    if not (Structure.of(tensor) == spec.structure if kind else type(tensor) in _PLAIN):
         raise TypeError(
             f"{name_of(descriptor)} is a {type(tensor).__name__}, but the graph was exported for a "
             f"{f'{kind.__name__} like the example' if kind else 'plain tensor'}."

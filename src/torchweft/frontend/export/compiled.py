@@ -23,13 +23,13 @@ from torchweft.core.symbolic import Values, all_of, frozen
 from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.backend import Backend
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
-from torchweft.frontend.export.calls import Calls
-from torchweft.frontend.export.foreign import from_pytorch
-from torchweft.frontend.export.interface import name_of
+from torchweft.frontend.export.aot import from_pytorch
+from torchweft.frontend.export.calls import CallChecker
+from torchweft.frontend.export.interpreter import JointInterpreter
 from torchweft.frontend.export.joint import Joint
-from torchweft.frontend.export.plan import Plan
-from torchweft.frontend.export.replay import Replay
 from torchweft.frontend.export.shapes import new_size
+from torchweft.frontend.export.signature import name_of
+from torchweft.frontend.export.split import SplitGraph
 from torchweft.frontend.tracing.tracer import Tracer
 
 
@@ -46,7 +46,7 @@ def compile_joint(joint: Any, **options: Any) -> Callable[..., Any]:
         joint = from_pytorch(joint)
     if not isinstance(joint, Joint):
         raise TypeError(f"expected what export_joint returns, not a {type(joint).__name__}")
-    return CompiledJoint(Plan(joint), parsed)
+    return CompiledJoint(SplitGraph(joint), parsed)
 
 
 class _Variant:
@@ -54,7 +54,7 @@ class _Variant:
 
     def __init__(
         self,
-        plan: Plan,
+        split: SplitGraph,
         trained: Sequence[bool],
         sizes: Values,
         options: Options,
@@ -76,17 +76,17 @@ class _Variant:
             with fake_mode:
                 arguments = [
                     Argument(
-                        form.empty(symbols), is_trained, Mutation(x) not in plan.differentiable
+                        spec.empty(symbols), is_trained, Mutation(x) not in split.differentiable
                     )
-                    for (x, form), is_trained in zip(
-                        plan.interface.inputs.items(), trained, strict=True
+                    for (x, spec), is_trained in zip(
+                        split.signature.inputs.items(), trained, strict=True
                     )
                 ]
             arguments += map(Argument, symbols.values())
-            self.replay = Replay(plan)
+            self.interpreter = JointInterpreter(split)
             try:
                 self.function = CompiledFunction(
-                    self.replay,
+                    self.interpreter,
                     arguments,
                     Tracer(fake_mode, options),
                     compilation,
@@ -109,18 +109,24 @@ class _Variant:
 
 
 class CompiledJoint:
-    def __init__(self, plan: Plan, options: Options) -> None:
-        self._plan, self._calls, self._weft_backend = plan, Calls(plan.interface), Backend(options)
+    def __init__(self, split: SplitGraph, options: Options) -> None:
+        self._split, self._checker, self._weft_backend = (
+            split,
+            CallChecker(split.signature),
+            Backend(options),
+        )
         self._variants: dict[tuple[bool, ...], list[_Variant]] = {}
         self._lock = threading.RLock()
-        inputs = plan.interface.inputs
+        inputs = split.signature.inputs
         self._written = {
-            n: Mutation(x) in plan.differentiable for n, x in enumerate(inputs) if x in plan.mutated
+            n: Mutation(x) in split.differentiable
+            for n, x in enumerate(inputs)
+            if x in split.mutated
         }
         """The positions of the inputs that are written, and whether autograd sees the write."""
         # Compiled now, so that a broken edit is refused now.
-        trained = tuple(form.requires_grad for form in inputs.values())
-        self._variant(trained, plan.interface.hints)
+        trained = tuple(spec.requires_grad for spec in inputs.values())
+        self._variant(trained, split.signature.hints)
 
     def __reduce__(self) -> Any:
         raise TypeError("a compiled joint graph is not copied or pickled. Export the module again")
@@ -129,30 +135,30 @@ class CompiledJoint:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if forward_mode_level() >= 0:
             raise CaptureError("A joint graph has no forward-mode derivative. Call the module.")
-        interface = self._plan.interface
-        given, sizes = self._calls.gather(args, kwargs)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and interface.is_grad_enabled):
+        signature = self._split.signature
+        given, sizes = self._checker.gather(args, kwargs)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and signature.is_grad_enabled):
             variant = self._variant(self._trained(given), sizes)
-            tensors = self._calls.laid_out(given, sizes, self._written)
+            tensors = self._checker.laid_out(given, sizes, self._written)
             try:
-                results = variant.function(*tensors, *(sizes[name] for name in interface.hints))
+                results = variant.function(*tensors, *(sizes[name] for name in signature.hints))
             except InputsOverlap:
-                self._calls.refuse_overlap()
+                self._checker.refuse_overlap()
             self._copy_back(given, tensors)
             originals = {
                 id(copy): x for x, copy in zip(given, tensors, strict=True) if copy is not x
             }
             results = [originals.get(id(x), x) for x in results]
-            for n in variant.replay.sharing:
+            for n in variant.interpreter.sharing:
                 results[n] = _Shared.apply(results[n])
-        return tree_unflatten(results, interface.result_structure)
+        return tree_unflatten(results, signature.result_structure)
 
     def _trained(self, tensors: Sequence[Tensor]) -> tuple[bool, ...]:
         if not torch.is_grad_enabled():
             return (False,) * len(tensors)
-        inputs = self._plan.interface.inputs.items()
-        for n, ((descriptor, form), tensor) in enumerate(zip(inputs, tensors, strict=True)):
-            if tensor.requires_grad and not form.requires_grad:
+        inputs = self._split.signature.inputs.items()
+        for n, ((descriptor, spec), tensor) in enumerate(zip(inputs, tensors, strict=True)):
+            if tensor.requires_grad and not spec.requires_grad:
                 raise ValueError(
                     f"{name_of(descriptor)} needs a gradient, but it did not when the graph was "
                     "exported. Detach it, or export the module again."
@@ -175,9 +181,9 @@ class CompiledJoint:
             compilation = Compilation(
                 f"a joint graph, for {cause}" if compilations else "a joint graph"
             )
-            ordered = {name: sizes[name] for name in self._plan.interface.hints}
+            ordered = {name: sizes[name] for name in self._split.signature.hints}
             options = self._weft_backend.options
-            variants.append(_Variant(self._plan, trained, ordered, options, compilation))
+            variants.append(_Variant(self._split, trained, ordered, options, compilation))
             compilations.append(compilation)
             registry().compilations.append(compilation)
             return variants[-1]

@@ -30,11 +30,16 @@ from torchweft.core.options import Options
 from torchweft.core.randomness import ForeignState
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values
 from torchweft.frontend.autograd.boundary import is_plain_view
-from torchweft.frontend.autograd.joint import Before, trace_backward
+from torchweft.frontend.autograd.joint import InputState, trace_backward
 from torchweft.frontend.export.attributes import Attributes
-from torchweft.frontend.export.interface import (
-    Form,
-    Interface,
+from torchweft.frontend.export.call_log import CallLog
+from torchweft.frontend.export.joint import Joint
+from torchweft.frontend.export.plain import PlainGraph
+from torchweft.frontend.export.recorder import ExportRecorder
+from torchweft.frontend.export.shapes import Shapes, dims_by_leaf
+from torchweft.frontend.export.signature import (
+    GraphSignature,
+    TensorSpec,
     flatten_call,
     flatten_result,
     guards_on,
@@ -42,11 +47,6 @@ from torchweft.frontend.export.interface import (
     name_of,
     parts_of,
 )
-from torchweft.frontend.export.joint import Joint
-from torchweft.frontend.export.outline import Outline
-from torchweft.frontend.export.plain import PlainGraph
-from torchweft.frontend.export.recorder import ExportRecorder
-from torchweft.frontend.export.shapes import Shapes, dims_by_leaf
 from torchweft.frontend.origins import Author, author_of_file, frames_of, line_of_error, user_line
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.subclasses import Structure
@@ -139,7 +139,7 @@ def _state_of(module: torch.nn.Module) -> dict[Descriptor, tuple[Tensor, list[st
 
 def _holds_anyway(
     function: Callable[..., Any],
-    outline: Outline,
+    call_log: CallLog,
     is_grad_enabled: bool,
     args: Any,
     kwargs: Any,
@@ -149,7 +149,7 @@ def _holds_anyway(
         again = _Export(function, args, kwargs, None)
         with contextlib.suppress(Untraceable):
             again.joint()
-            return again.outline.at({}) == outline.at(sizes)
+            return again.call_log.at({}) == call_log.at(sizes)
     return False
 
 
@@ -175,8 +175,8 @@ class _Export:
                 raise Untraceable(f"{descriptor.path} is a {type(leaf).__name__}, {_REGISTER}")
             elif dynamic is not None:
                 raise ValueError(f"only a tensor's sizes can vary, and {descriptor.path} is none")
-        self._before = {x: Before.of(fake, self._tracer) for x, fake in self._inputs.items()}
-        self.outline = Outline(self._inputs.values())
+        self._before = {x: InputState.of(fake, self._tracer) for x, fake in self._inputs.items()}
+        self.call_log = CallLog(self._inputs.values())
 
     def _stand_in(self, descriptor: Any, real: Tensor, dims: Any) -> Tensor:
         """It is dense, so that a tensor of any other layout can be copied into it."""
@@ -213,7 +213,7 @@ class _Export:
             graph, inputs, returned = PlainGraph([*self._ends], self._env).rewrite(
                 self._recorder.graph, self._placeholders, self._recorder.constants, outputs
             )
-        return Joint(graph, inputs, returned, self._interface())
+        return Joint(graph, inputs, returned, self._signature())
 
     def _trace(self) -> dict[Descriptor, Any]:
         """What the graph returns."""
@@ -250,10 +250,10 @@ class _Export:
         with (
             torch.set_grad_enabled(torch.is_grad_enabled()),
             self._tracer.recording(),
-            self.outline,
+            self.call_log,
         ):
             result = self._function(*args, **kwargs)
-        self.outline.note_result(result)
+        self.call_log.note_result(result)
         after, structure = flatten_call(args, kwargs)
         if structure != self._call_structure or any(
             a is not b for a, b in zip(after.values(), leaves, strict=True)
@@ -318,11 +318,13 @@ class _Export:
         found = zip(edges, gradients, strict=True)
         self._gradients = {Gradient(x): value for x, value in found if value is not None}
 
-    def _interface(self) -> Interface:
-        inputs = {x: Form.of(self._inputs[x], bool(old.edge)) for x, old in self._before.items()}
+    def _signature(self) -> GraphSignature:
+        inputs = {
+            x: TensorSpec.of(self._inputs[x], bool(old.edge)) for x, old in self._before.items()
+        }
         returned = self._results | self._gradients
         hints, is_grad_enabled = hints_of(self._env, inputs.values()), torch.is_grad_enabled()
-        return Interface(
+        return GraphSignature(
             arguments=[*self._arguments],
             call_structure=self._call_structure,
             results=[*self._results],
@@ -330,13 +332,15 @@ class _Export:
             inputs=inputs,
             constants={x: leaf for x, leaf in self._arguments.items() if x not in inputs},
             outputs={
-                x: Form.of(y, y.requires_grad) for x, y in returned.items() if isinstance(y, Tensor)
+                x: TensorSpec.of(y, y.requires_grad)
+                for x, y in returned.items()
+                if isinstance(y, Tensor)
             },
             hints=hints,
             guards=guards_on(self._env, hints),
             limits=self._shapes.limits(),
             holds_anyway=functools.partial(
-                _holds_anyway, self._function, self.outline, is_grad_enabled
+                _holds_anyway, self._function, self.call_log, is_grad_enabled
             )
             if hints
             else None,

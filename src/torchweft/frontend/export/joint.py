@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from torchweft.core.descriptors import Descriptor
 from torchweft.core.graph import outputs, placeholders
-from torchweft.frontend.export.interface import Interface
+from torchweft.frontend.export.signature import GraphSignature
 
 LINE = "weft_line"
 """In a node's `meta`: the user's line that it came from."""
@@ -29,7 +29,7 @@ class Joint:
     graph: GraphModule = field(repr=False)
     inputs: list[Descriptor]
     outputs: list[Descriptor]
-    _interface: Interface = field(repr=False)
+    _signature: GraphSignature = field(repr=False)
 
     def node(self, descriptor: Descriptor) -> Any:
         """The placeholder of an input, or what the graph now returns for an output.

@@ -22,8 +22,8 @@ from torchweft.core.descriptors import Descriptor, Tangent, Token
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import OnCopies, TensorType
 from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling, frozen
-from torchweft.frontend.export.interface import whole
 from torchweft.frontend.export.joint import LINE, REACHED_FROM
+from torchweft.frontend.export.signature import whole
 from torchweft.graph.simplify import must_run
 
 aten = torch.ops.aten

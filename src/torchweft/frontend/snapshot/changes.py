@@ -21,7 +21,7 @@ class Changes:
     """The paths of the changes that cannot be made again."""
 
 
-def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
+def undo(state: State, proxies: Mapping[Slot, Any]) -> Changes:
     changes = Changes()
     for members in state.containers:
         if not _has_the_same_members(members):
@@ -36,7 +36,7 @@ def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
         value = slot.read()
         if value is not slot.value:
             slot.write(slot.value)
-        if is_same(value, stand_ins.get(slot, slot.value)):
+        if is_same(value, proxies.get(slot, slot.value)):
             continue
         if _can_be_made_again(value, state):
             changes.assignments.insert(0, (slot, value))
@@ -52,7 +52,7 @@ def undo(state: State, stand_ins: Mapping[Slot, Any]) -> Changes:
             array[...] = type(array)(array.shape, array.dtype, content)
     for cache, misses in state.caches:
         if cache.cache_info().misses != misses:
-            cache.cache_clear()  # It may have kept a tensor or a stand-in of the call.
+            cache.cache_clear()  # It may have kept a tensor or a proxy of the call.
     return changes
 
 

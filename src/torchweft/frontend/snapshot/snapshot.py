@@ -135,11 +135,11 @@ class Snapshot(State):
             for n, tensor in enumerate(tensors_in(value))
         }
 
-    def undo(self, stand_ins: Mapping[Slot, Any]) -> Changes:
-        """As `rewind`. `stand_ins` are what some slots were given in place of their values."""
+    def undo(self, proxies: Mapping[Slot, Any]) -> Changes:
+        """As `rewind`. `proxies` are what some slots were given in place of their values."""
         # Dynamo keeps its compiled code among the user's globals.
         self.namespaces = [x for x in self.namespaces if "__builtins__" not in x.container]
-        changes = undo(self, stand_ins)
+        changes = undo(self, proxies)
         for kept in self.kept.values():
             kept.restore()
         for rewind in self._rewinds:

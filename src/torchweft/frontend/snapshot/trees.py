@@ -7,7 +7,7 @@ from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
-Structure = tuple[type, tuple[Any, ...], tuple[Any, ...]] | None
+TreeDef = tuple[type, tuple[Any, ...], tuple[Any, ...]] | None
 """The type, the keys and the structure of each child. A leaf has None."""
 
 
@@ -22,12 +22,12 @@ def children_of(value: Any) -> tuple[tuple[Any, ...], list[Any]] | None:
     return None
 
 
-def flatten(value: Any) -> tuple[Structure, list[Any]]:
+def flatten(value: Any) -> tuple[TreeDef, list[Any]]:
     found: list[Any] = []
     return _flatten(value, found), found
 
 
-def _flatten(value: Any, leaves: list[Any]) -> Structure:
+def _flatten(value: Any, leaves: list[Any]) -> TreeDef:
     if (found := children_of(value)) is None:
         leaves.append(value)
         return None
@@ -38,7 +38,7 @@ def leaves(value: Any) -> list[Any]:
     return flatten(value)[1]
 
 
-def unflatten(structure: Structure, leaves: Iterator[Any]) -> Any:
+def unflatten(structure: TreeDef, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
     kind, keys, inner = structure

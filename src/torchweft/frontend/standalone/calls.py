@@ -1,6 +1,6 @@
 """Where Python's numbers meet tensors, in a trace of a step.
 
-An operator gets a symbol for each stand-in, and `item` gives a stand-in. A stock optimizer computes
+An operator gets a symbol for each proxy, and `item` gives a proxy. A stock optimizer computes
 with the symbols themselves, as it does in the live step.
 """
 
@@ -20,7 +20,7 @@ from torchweft.compat.pytree import tree_leaves, tree_map_only
 from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling
 from torchweft.frontend.origins import Author, caller, remark_here
 from torchweft.frontend.standalone.conversions import follow
-from torchweft.frontend.standalone.numbers import Arithmetic, StandIn
+from torchweft.frontend.standalone.numbers import Arithmetic, NumberProxy
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tracing.composites import EagerComposites
@@ -48,9 +48,9 @@ class StepCalls(EagerComposites):
     def __init__(self, recorder: StepRecorder, scalars: Scalars, arithmetic: Arithmetic) -> None:
         super().__init__(recorder.options.eager_random)
         self._recorder, self._scalars, self._arithmetic = recorder, scalars, arithmetic
-        self.symbols: dict[str, tuple[StandIn, Any, str]] = {}
-        """By its name: a stand-in that an operator took, its symbol, and the line."""
-        self.reads: dict[str, tuple[StandIn, Tensor]] = {}
+        self.symbols: dict[str, tuple[NumberProxy, Any, str]] = {}
+        """By its name: a proxy that an operator took, its symbol, and the line."""
+        self.reads: dict[str, tuple[NumberProxy, Tensor]] = {}
         """By its name: the value of a tensor that the program computes, and a copy of that."""
         self.update: FrameType | None = None
         """That of the stock optimizer's step that is running."""
@@ -75,8 +75,8 @@ class StepCalls(EagerComposites):
         operands = tree_leaves((args, kwargs))
         if any(isinstance(x, torch.Generator) for x in operands):
             self._arithmetic.refuse("a saved step has one generator. Leave out `generator=`")
-        if any(isinstance(x, StandIn) for x in operands):
-            args, kwargs = tree_map_only(StandIn, self.symbol, (args, kwargs))
+        if any(isinstance(x, NumberProxy) for x in operands):
+            args, kwargs = tree_map_only(NumberProxy, self.symbol, (args, kwargs))
             if func in (torch.tensor, torch.as_tensor) and isinstance(args[0], torch.SymInt):
                 settings: Any = {"dtype": torch.int64} | (kwargs or {})
                 return torch.full((), cast(int, args[0]), **settings)
@@ -109,7 +109,7 @@ class StepCalls(EagerComposites):
         return number
 
     def symbol(self, number: Any) -> Any:
-        if not isinstance(number, StandIn):
+        if not isinstance(number, NumberProxy):
             return number
         if number.is_late:
             return self._late_symbol(number)
@@ -121,7 +121,7 @@ class StepCalls(EagerComposites):
         symbol = self.symbols[number.name][1]
         return symbol != 0 if isinstance(number, bool) else symbol
 
-    def _late_symbol(self, number: StandIn) -> Any:
+    def _late_symbol(self, number: NumberProxy) -> Any:
         """The program reads the tensor, and computes the number itself."""
         if number.call is None:
             with private.disable_functions():
@@ -138,7 +138,7 @@ class StepCalls(EagerComposites):
         """Those that a stock optimizer gets in place of its own."""
 
         def setting(value: Any) -> Any:
-            is_count = isinstance(value, StandIn) and isinstance(value, int)
+            is_count = isinstance(value, NumberProxy) and isinstance(value, int)
             return value.assumed() if is_count else self.symbol(value)
 
         own = {k: map_aggregate(x, setting) for k, x in group.items() if k != "params"}

@@ -1,6 +1,6 @@
-"""Follows a stand-in through `float`, `math.cos` and their like, which offer no hook.
+"""Follows a proxy through `float`, `math.cos` and their like, which offer no hook.
 
-A function that gives a stand-in to one of those runs as a copy in the next trace, and so do its
+A function that gives a proxy to one of those runs as a copy in the next trace, and so do its
 callers. A copy has the same code, but finds our own versions under those names. The function
 itself, its globals and its class stay as they are.
 """
@@ -19,19 +19,19 @@ from torch import Tensor
 
 from torchweft.frontend.origins import Author, author_of_file
 from torchweft.frontend.snapshot.state import Slot, State, read_attribute
-from torchweft.frontend.standalone.numbers import StandIn
+from torchweft.frontend.standalone.numbers import NumberProxy
 
 _MATHS = "sqrt exp log log2 log10 log1p pow cos sin tan cosh sinh tanh acos asin atan".split()
 _FOLLOWED = {id(x) for x in (float, int, max, min, *(getattr(math, name) for name in _MATHS))}
 
 
 def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a function of numbers, and gives a stand-in if it takes one."""
+    """Calls a function of numbers, and gives a proxy if it takes one."""
     if function not in (max, min):
         args = tuple(x.item() if isinstance(x, Tensor) else x for x in args)
     elif len(args) == 1 and isinstance(args[0], tuple | list) and len(args[0]) > 1:
         args = tuple(args[0])
-    own = [x for x in args if isinstance(x, StandIn)]
+    own = [x for x in args if isinstance(x, NumberProxy)]
     if kwargs or not own or not all(isinstance(x, int | float) for x in args):
         return function(*args, **kwargs)
     text = f"{function.__name__}({', '.join(['{}'] * len(args))})"
@@ -39,7 +39,7 @@ def follow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _type(*args: Any) -> Any:
-    return args[0].__class__ if isinstance(args[0], StandIn) else type(*args)
+    return args[0].__class__ if isinstance(args[0], NumberProxy) else type(*args)
 
 
 def _decorates(outer: FrameType, inner: FrameType) -> bool:
@@ -54,7 +54,7 @@ class Copies:
         self._copies: dict[FunctionType, FunctionType] = {}
 
     def note(self, outermost: FrameType, frame: Any, is_branch: bool) -> None:
-        """The frame has needed the value of a stand-in, or may ask for its type."""
+        """The frame has needed the value of a proxy, or may ask for its type."""
         frames: list[FrameType] = []
         while frame and frame is not outermost:
             frames.append(frame)

@@ -10,13 +10,13 @@ from torchweft.frontend.snapshot import trees
 from torchweft.saving.codec import Record
 
 
-def _children(structure: trees.Structure) -> list[tuple[Any, trees.Structure]]:
+def _children(structure: trees.TreeDef) -> list[tuple[Any, trees.TreeDef]]:
     assert structure is not None
     _, keys, inner = structure
     return list(zip(keys or range(len(inner)), inner, strict=True))
 
 
-def paths(structure: trees.Structure, path: str) -> Iterator[str]:
+def paths(structure: trees.TreeDef, path: str) -> Iterator[str]:
     if structure is None:
         yield path
         return
@@ -25,7 +25,7 @@ def paths(structure: trees.Structure, path: str) -> Iterator[str]:
         yield from paths(child, f"{path}.{key}" if is_field else f"{path}[{key!r}]")
 
 
-def plain_tree(structure: trees.Structure, leaves: Iterator[Any]) -> Any:
+def plain_tree(structure: trees.TreeDef, leaves: Iterator[Any]) -> Any:
     """In containers that need none of the user's classes."""
     if structure is None:
         return next(leaves)
@@ -37,6 +37,6 @@ def plain_tree(structure: trees.Structure, leaves: Iterator[Any]) -> Any:
     return Record(items) if dataclasses.is_dataclass(kind) else items
 
 
-def argument_paths(structure: trees.Structure) -> list[str]:
+def argument_paths(structure: trees.TreeDef) -> list[str]:
     assert structure is not None
     return [*paths(structure[2][0], "args"), *paths(structure[2][1], "kwargs")]

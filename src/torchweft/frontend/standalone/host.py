@@ -11,8 +11,8 @@ from torch.fx import Node
 from torchweft.core.errors import Unsavable
 from torchweft.core.symbolic import first_spelling, frozen
 from torchweft.frontend.origins import warn_user
-from torchweft.frontend.standalone.numbers import LOSES_TRACK, Condition, StandIn, kind_of
-from torchweft.frontend.standalone.trace import Trace
+from torchweft.frontend.standalone.numbers import LOSES_TRACK, Condition, NumberProxy, kind_of
+from torchweft.frontend.standalone.trace import StepTrace
 from torchweft.saving import formulas
 from torchweft.saving.assembly import Assembly
 from torchweft.saving.formulas import Number
@@ -24,25 +24,25 @@ _LEFT = (
 
 
 class Host:
-    def __init__(self, assembly: Assembly, trace: Trace) -> None:
+    def __init__(self, assembly: Assembly, trace: StepTrace) -> None:
         self._assembly, self._arithmetic, self._scalars = assembly, trace.arithmetic, trace.scalars
         self._taken = {first_spelling(x[1]).name: x for x in trace.calls.symbols.values()}
-        """By the name of a symbol: its stand-in, itself, and the line that first takes it."""
+        """By the name of a symbol: its proxy, itself, and the line that first takes it."""
         self._rounded: dict[str, Any] = {
             name: (call, of) for name, call, of in trace.scalars.derived
         }
         self._conditions = [x for x in trace.arithmetic.steps if isinstance(x, Condition)]
         self._follows: dict[str, set[int]] = {}
-        """The entries that each input among the stand-ins, and each symbol, is computed from."""
+        """The entries that each input among the proxies, and each symbol, is computed from."""
         self.sources: dict[str, int] = {}
-        """The entry of each input among the stand-ins, by its name."""
+        """The entry of each input among the proxies, by its name."""
         self.arguments: set[int] = set()
         """The entries that a call is given."""
         hints = trace.scalars.shape_env.backed_var_to_val
         assembly.values.update({x.name: (int if x.is_integer else float)(hints[x]) for x in hints})
 
     def number(self, value: Any) -> Number:
-        if isinstance(value, StandIn):
+        if isinstance(value, NumberProxy):
             return Number(self._assembly.symbols[value.name].text, type(value.value))
         return formulas.constant(kind_of(value)(value))
 
@@ -74,7 +74,7 @@ class Host:
 
     def after_the_program(self) -> None:
         for step in self._arithmetic.steps:
-            if isinstance(step, StandIn) and step.is_late:
+            if isinstance(step, NumberProxy) and step.is_late:
                 self._assembly.define(step.name, self._assembly.number(step.formula))
 
     def _define_symbols(self, expr: Any) -> set[int]:
@@ -91,10 +91,10 @@ class Host:
                 assembly.define(name, formulas.call(dtype, [assembly.number(inner)]))
         return set().union(*map(self._follows.__getitem__, names))
 
-    def _entries_of(self, number: StandIn) -> set[int]:
+    def _entries_of(self, number: NumberProxy) -> set[int]:
         return set().union(*map(self._follows.__getitem__, number.roots))
 
-    def assume(self, number: StandIn) -> None:
+    def assume(self, number: NumberProxy) -> None:
         condition = f"{self.number(number)} == {self.number(number.value)}"
         self._assembly.require(condition, _LEFT.format(self._arithmetic.subject(number)))
 
@@ -140,6 +140,6 @@ class Host:
 
     def _rises(self, name: str | None, counters: Mapping[str, Any]) -> bool:
         new = counters.get(name or "")
-        if not isinstance(new, StandIn) or new.count != name:
+        if not isinstance(new, NumberProxy) or new.count != name:
             return False
         return new.value > self._assembly.state[self.sources[new.count or ""]].item()

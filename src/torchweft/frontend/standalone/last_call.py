@@ -106,7 +106,7 @@ class LastCall:
 
     def __init__(self, step: Callable[..., Any], roots: Sequence[nn.Module]) -> None:
         self._roots = step, *roots
-        self.structure: trees.Structure = None
+        self.structure: trees.TreeDef = None
         self.varying: set[int] = set()
         """The places, among the leaves, of the numbers that have differed from call to call."""
         self._leaves: list[Any] = []
@@ -137,7 +137,7 @@ class LastCall:
                 dynamic_dims_strides=[[*x[1]] for x in own],  # type: ignore[misc]
             )
 
-    def varying_with(self, structure: trees.Structure, leaves: Sequence[Any]) -> set[int]:
+    def varying_with(self, structure: trees.TreeDef, leaves: Sequence[Any]) -> set[int]:
         """If the next call had these."""
         if structure != self.structure:
             return set()

@@ -60,7 +60,7 @@ class Listener:
             if isinstance(optimizer := frame.f_locals.get("self"), torch.optim.Optimizer):
                 self._enter_update(frame, optimizer)
         elif "type" in code.co_names and is_users_own(code.co_filename):
-            self._arithmetic.on_value(frame, False)  # A stand-in cannot hear `type(x)`.
+            self._arithmetic.on_value(frame, False)  # A proxy cannot hear `type(x)`.
 
     def _enter_update(self, frame: FrameType, optimizer: torch.optim.Optimizer) -> None:
         stack = self._open[frame] = contextlib.ExitStack()

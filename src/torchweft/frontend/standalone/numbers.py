@@ -1,4 +1,4 @@
-"""Stand-ins for the numbers that vary, which note each operation that Python does on them.
+"""Proxies for the numbers that vary, which note each operation that Python does on them.
 
 Symbolic algebra would reorder the operations, and so round otherwise than the live step.
 """
@@ -30,7 +30,7 @@ _BRANCHES = (
 class Condition(NamedTuple):
     """The step's Python has taken `number` to be what it is now."""
 
-    number: StandIn
+    number: NumberProxy
     line: str
     is_branch: bool
     """Otherwise the value has gone where nothing can follow it."""
@@ -39,49 +39,52 @@ class Condition(NamedTuple):
 class Arithmetic:
     """That of one trace. It also holds the trace's refusal, which the step might catch.
 
-    `on_value(frame, is_branch)` hears of each frame that needs the value of a stand-in.
+    `on_value(frame, is_branch)` hears of each frame that needs the value of a proxy.
     """
 
     def __init__(self, on_value: Callable[[FrameType, bool], None], shows_values: bool) -> None:
         self.on_value, self.shows_values = on_value, shows_values
         self.paths: dict[str, str] = {}
         """What the user calls each input, by its name."""
-        self.steps: list[StandIn | Condition] = []
+        self.steps: list[NumberProxy | Condition] = []
         self.refusal: Unsavable | None = None
 
-    def input(self, value: Any, path: str, is_late: bool = False) -> StandIn:
+    def input(self, value: Any, path: str, is_late: bool = False) -> NumberProxy:
         number = self._new(value, is_late)
         number.roots, number.count = frozenset([number.name]), number.name
         self.paths[number.name] = path
         return number
 
-    def read(self, formula: Any, value: Any) -> StandIn:
+    def read(self, formula: Any, value: Any) -> NumberProxy:
         """The value of a tensor, which the host has a formula for."""
         number = self.input(value, "the value of a tensor")
         number.formula = formula
         self.steps.append(number)
         return number
 
-    def apply(self, text: str, function: Callable[..., Any], *operands: Any) -> StandIn:
-        own, values = [x for x in operands if isinstance(x, StandIn)], [*map(value_of, operands)]
+    def apply(self, text: str, function: Callable[..., Any], *operands: Any) -> NumberProxy:
+        own, values = (
+            [x for x in operands if isinstance(x, NumberProxy)],
+            [*map(value_of, operands)],
+        )
         value = function(*values)
         if function in (max, min) and float in map(kind_of, values):
             value = float(value)
         if function is operator.pow and isinstance(value, float):
             text = "pow({}, {})"
-        names = (x.name if isinstance(x, StandIn) else f"({kind_of(x)(x)!r})" for x in operands)
+        names = (x.name if isinstance(x, NumberProxy) else f"({kind_of(x)(x)!r})" for x in operands)
         number = self._new(value, any(x.is_late for x in own))
         number.formula, number.call = text.format(*names), (function, operands)
         number.roots = frozenset().union(*(x.roots for x in own))
         self.steps.append(number)
         return number
 
-    def _new(self, value: Any, is_late: bool) -> StandIn:
+    def _new(self, value: Any, is_late: bool) -> NumberProxy:
         kind, name = kind_of(value), f"n{len(self.paths) + len(self.steps)}"
         made = {bool: _Bool, int: _Int, float: _Float}[kind]
         return made(self, name, kind(1 if is_late else value), is_late)
 
-    def subject(self, number: StandIn) -> str:
+    def subject(self, number: NumberProxy) -> str:
         return " or ".join(path for name, path in self.paths.items() if name in number.roots)
 
     def refuse(self, cause: str) -> NoReturn:
@@ -91,7 +94,7 @@ class Arithmetic:
 
 
 def _method(text: str, function: Callable[..., Any], is_reflected: bool = False) -> Any:
-    def method(self: StandIn, *others: Any) -> Any:
+    def method(self: NumberProxy, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
@@ -110,7 +113,7 @@ def _pair(sign: str, function: Callable[..., Any]) -> tuple[Any, Any]:
     return _method(f"{{}} {sign} {{}}", function), _method(f"{{}} {sign} {{}}", function, True)
 
 
-class StandIn:
+class NumberProxy:
     """To `isinstance` it is a plain number. PyTorch's functions accept it as a symbolic one."""
 
     def __init__(self, arithmetic: Arithmetic, name: str, value: Any, is_late: bool) -> None:
@@ -175,7 +178,7 @@ class StandIn:
             return "<a number that varies>"
         return "?" if self.is_late else format(self.value, style)
 
-    def __deepcopy__(self, _: Any = None) -> StandIn:
+    def __deepcopy__(self, _: Any = None) -> NumberProxy:
         return self
 
     __repr__ = __str__ = __format__
@@ -198,15 +201,15 @@ class StandIn:
     __trunc__ = _method("trunc({})", math.trunc)
 
 
-class _Bool(StandIn, torch.SymBool):
+class _Bool(NumberProxy, torch.SymBool):
     pass
 
 
-class _Int(StandIn, torch.SymInt):
+class _Int(NumberProxy, torch.SymInt):
     pass
 
 
-class _Float(StandIn, torch.SymFloat):
+class _Float(NumberProxy, torch.SymFloat):
     pass
 
 
@@ -215,7 +218,7 @@ def kind_of(number: Any) -> type:
 
 
 def value_of(value: Any) -> Any:
-    return value.value if isinstance(value, StandIn) else value
+    return value.value if isinstance(value, NumberProxy) else value
 
 
 def is_number(value: Any) -> bool:

@@ -18,7 +18,7 @@ from torchweft.core.options import Options
 from torchweft.frontend.snapshot import trees
 from torchweft.frontend.standalone import forms
 from torchweft.frontend.standalone.last_call import LastCall
-from torchweft.frontend.standalone.trace import Subject, Trace, trace_step
+from torchweft.frontend.standalone.trace import StepTrace, Subject, trace_step
 from torchweft.frontend.standalone.writer import Writer
 from torchweft.frontend.tape.session import Session
 from torchweft.saving import folder as folders
@@ -68,7 +68,7 @@ def _arguments(last_call: LastCall, args: Any, kwargs: Any) -> tuple[Any, list[A
     return structure, [exact_copy(x) if isinstance(x, Tensor) else x for x in leaves]
 
 
-def _trace(subject: Subject, options: Options) -> Trace:
+def _trace(subject: Subject, options: Options) -> StepTrace:
     stance = private.keep_dynamo_out()
     try:
         # The step's own calls have shown the warnings.

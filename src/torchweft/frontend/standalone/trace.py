@@ -31,7 +31,7 @@ from torchweft.frontend.standalone.calls import StepCalls
 from torchweft.frontend.standalone.conversions import Copies, real_globals
 from torchweft.frontend.standalone.last_call import LastCall
 from torchweft.frontend.standalone.listener import AS_ARGUMENT, SEEDED, Listener
-from torchweft.frontend.standalone.numbers import Arithmetic, StandIn, is_number
+from torchweft.frontend.standalone.numbers import Arithmetic, NumberProxy, is_number
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tracing.aliasing import geometry
@@ -45,7 +45,7 @@ class Subject:
         self,
         step: Callable[..., Any],
         owners: Sequence[Any],
-        structure: trees.Structure,
+        structure: trees.TreeDef,
         leaves: Sequence[Any],
         last_call: LastCall,
     ) -> None:
@@ -82,12 +82,12 @@ class Subject:
         return len(self.varying_slots()), len(self.copies.codes), len(self.scalers)
 
 
-def trace_step(subject: Subject, options: Options) -> Trace:
+def trace_step(subject: Subject, options: Options) -> StepTrace:
     earlier = None
     while True:
         known = subject.knowledge()
         try:
-            trace = Trace(subject, options, shows_values=earlier is None)
+            trace = StepTrace(subject, options, shows_values=earlier is None)
         except Unsavable:
             if subject.knowledge() == known:
                 raise
@@ -100,7 +100,7 @@ def trace_step(subject: Subject, options: Options) -> Trace:
             earlier = trace
 
 
-class Trace:
+class StepTrace:
     """Its graph takes `recorder.inputs`, and returns the memory behind what Python is handed."""
 
     @PostponedInterrupts()
@@ -114,9 +114,9 @@ class Trace:
         self.recorder = cast(StepRecorder, self._tracer.recorder)
         self.calls = StepCalls(self.recorder, self.scalars, self.arithmetic)
         self.leaves = [*map(self._argument, range(len(subject.leaves)))]
-        self.stand_ins = {slot: self._stand_in(slot) for slot in subject.varying_slots()}
+        self.proxies = {slot: self._with_proxies(slot) for slot in subject.varying_slots()}
         """What some slots hold during the trace."""
-        with self._undone(self.stand_ins | subject.copies.in_slots(subject.snapshot)):
+        with self._undone(self.proxies | subject.copies.in_slots(subject.snapshot)):
             self._run()
         if unknown := [x for x in self.results if not isinstance(x, (Tensor, *ATOMS))]:
             raise Unsavable(
@@ -135,7 +135,7 @@ class Trace:
         self.recorder.inputs[self.recorder.storages.of(fake).root] = leaf, fake
         return fake
 
-    def _stand_in(self, slot: Slot) -> Any:
+    def _with_proxies(self, slot: Slot) -> Any:
         is_setting = any(slot.holder is group for group in self.subject.groups)
 
         def number(value: Any, path: str) -> Any:
@@ -149,11 +149,11 @@ class Trace:
         return trees.unflatten(structure, map(number, leaves, forms.paths(structure, slot.path)))
 
     @contextlib.contextmanager
-    def _undone(self, stand_ins: dict[Slot, Any]) -> Iterator[None]:
+    def _undone(self, proxies: dict[Slot, Any]) -> Iterator[None]:
         snapshot, before = self.subject.snapshot, randomness.random_state()
         try:
             with contextlib.ExitStack() as stack:
-                for slot, value in stand_ins.items():
+                for slot, value in proxies.items():
                     slot.write(value)
                 for scaler in self.subject.scalers:
                     stack.enter_context(scaling.without_branches(scaler))
@@ -163,7 +163,7 @@ class Trace:
         except Exception as error:
             raise self.arithmetic.refusal or _refusal(error) from error
         finally:
-            changes = snapshot.undo(stand_ins)
+            changes = snapshot.undo(proxies)
         self.assignments = dict(changes.assignments)
         self.subject.assigned.update(self.assignments)
         for path in changes.others:
@@ -231,8 +231,8 @@ class Trace:
                 replaces[id(new)] = is_stale and replaces.get(id(new), True)
         return {key for key, is_stale in replaces.items() if is_stale}
 
-    def require_alike(self, other: Trace) -> None:
-        """Whatever differs has come from a place that no stand-in was put in."""
+    def require_alike(self, other: StepTrace) -> None:
+        """Whatever differs has come from a place that no proxy was put in."""
         for ours, theirs in zip(self._record(), other._record(), strict=False):
             if ours != theirs:
                 raise Unsavable(
@@ -250,7 +250,7 @@ class Trace:
             operands = [x for x in trees.leaves((node.args, node.kwargs)) if not callable(x)]
             yield f"the call at {node.meta.get('line')}", node.name, repr((operands, source))
         steps = self.arithmetic.steps
-        yield "its arithmetic", [str(x.formula) for x in steps if isinstance(x, StandIn)]
+        yield "its arithmetic", [str(x.formula) for x in steps if isinstance(x, NumberProxy)]
         yield "its result", repr(self.structure), _spelled(self.results)
         for slot, value in self.assignments.items():
             yield f"`{slot.path}`", _spelled(trees.leaves(value))
@@ -258,7 +258,9 @@ class Trace:
 
 
 def _spelled(leaves: Collection[Any]) -> list[str]:
-    return [x.name if isinstance(x, StandIn) else repr(x) for x in leaves if isinstance(x, ATOMS)]
+    return [
+        x.name if isinstance(x, NumberProxy) else repr(x) for x in leaves if isinstance(x, ATOMS)
+    ]
 
 
 def _refusal(error: Exception) -> Unsavable:

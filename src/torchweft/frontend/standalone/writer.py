@@ -20,8 +20,8 @@ from torchweft.frontend.snapshot import trees
 from torchweft.frontend.snapshot.state import ATOMS, is_same
 from torchweft.frontend.standalone import forms, names
 from torchweft.frontend.standalone.host import Host
-from torchweft.frontend.standalone.numbers import StandIn, is_number
-from torchweft.frontend.standalone.trace import Trace, unsteady
+from torchweft.frontend.standalone.numbers import NumberProxy, is_number
+from torchweft.frontend.standalone.trace import StepTrace, unsteady
 from torchweft.lowering.sizes import Sizes
 from torchweft.runtime.executable import Executable
 from torchweft.saving.assembly import Assembly
@@ -35,7 +35,7 @@ from torchweft.targets.target import Use
 
 
 class Writer:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: StepTrace) -> None:
         self._trace, self._assembly = trace, Assembly()
         self._executable = _compile(trace)
         self._host = Host(self._assembly, trace)
@@ -84,7 +84,7 @@ class Writer:
                 reference, entry = assembly.tensor_argument(path, leaf, id(leaf) in written)
                 self._entries[id(leaf)] = entry
                 self._host.arguments.add(entry)
-            elif isinstance(traced, StandIn):
+            elif isinstance(traced, NumberProxy):
                 reference = assembly.number_argument(path, type(traced.value))
                 self._host.bind(traced.name, reference.content)
                 self._host.arguments.add(reference.content)
@@ -117,21 +117,21 @@ class Writer:
         """Gives the optimizers' groups, with a reference for each setting that may change."""
         trace, host = self._trace, self._host
         groups = {id(group): (n, dict(group)) for n, group in enumerate(trace.subject.groups)}
-        for slot, value in trace.stand_ins.items():
+        for slot, value in trace.proxies.items():
             name = slot.path
             if id(slot.holder) in groups:
                 place, settings = groups[id(slot.holder)]
                 name, settings[slot.key] = f"param_groups.{place}.{slot.key}", value
             structure, leaves = trees.flatten(value)
             for n, leaf in enumerate(leaves):
-                if isinstance(leaf, StandIn):
+                if isinstance(leaf, NumberProxy):
                     own = name if structure is None else f"{name}.{n}"
                     host.bind(leaf.name, self._assembly.keep(own, leaf.value))
 
         def setting(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return tuple(map(setting, value))
-            if isinstance(value, StandIn):
+            if isinstance(value, NumberProxy):
                 return Reference("number", host.sources[value.name])
             if id(value) in self._entries and value.numel() == 1:
                 return Reference("number", self._entries[id(value)])
@@ -157,7 +157,7 @@ class Writer:
     def _changes(self) -> Iterator[tuple[str, Any, Any]]:
         """The path, the old value and the new one of each leaf that the step replaces."""
         for slot, value in self._trace.assignments.items():
-            before, old = trees.flatten(self._trace.stand_ins.get(slot, slot.value))
+            before, old = trees.flatten(self._trace.proxies.get(slot, slot.value))
             after, new = trees.flatten(value)
             if before != after:
                 raise unsteady(slot.path)
@@ -175,11 +175,11 @@ class Writer:
                 is_shared = window != self._window(new) or (id(old) in stay and old is not new)
                 if is_shared or old.requires_grad != new.requires_grad:
                     raise unsteady(path)
-            elif isinstance(old, StandIn) and is_number(new):
+            elif isinstance(old, NumberProxy) and is_number(new):
                 if isinstance(new, float) and not isinstance(old, float):
                     raise unsteady(path)
                 counted[self._host.sources[old.name]] = new
-            elif isinstance(new, StandIn) and not new.is_late and is_same(old, new.value):
+            elif isinstance(new, NumberProxy) and not new.is_late and is_same(old, new.value):
                 self._host.assume(new)
             elif not is_same(old, new):
                 raise unsteady(path)
@@ -222,12 +222,12 @@ class Writer:
     def _result(self, path: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._assembly.tensor_result(path, self._window(value))
-        if isinstance(value, StandIn):
+        if isinstance(value, NumberProxy):
             return self._assembly.number_result(path, self._host.number(value))
         return value
 
 
-def _compile(trace: Trace) -> Executable:
+def _compile(trace: StepTrace) -> Executable:
     options, sizes = trace.recorder.options, Sizes(trace.scalars.shape_env)
     targets, record = Targets.local(options, Use(is_standalone=True)), GraphRecord()
     graph = pipeline.prepare_step(trace.graph, targets, options, sizes)

@@ -1,4 +1,4 @@
-"""The chain of effects in a trace, and its replay when a function is traced a second time."""
+"""The chain of effects in a trace, whose results a second trace of the function reuses."""
 
 from __future__ import annotations
 
@@ -38,22 +38,22 @@ class Effects:
         """Each tensor that an effect has returned."""
         self._emit, self._copy_of = emit, copy_of
         self._token: Node | None = None
-        self._replays: list[Iterator[Tensor]] = []
+        self._reused: list[Iterator[Tensor]] = []
 
     def start_new_chain(self) -> None:
         self._token = None
 
     @contextlib.contextmanager
-    def replaying(self, results: Sequence[Tensor]) -> Iterator[None]:
+    def reusing(self, results: Sequence[Tensor]) -> Iterator[None]:
         """Inside, effects do not run again: they give the `results` that they gave before."""
-        self._replays.append(iter(results))
+        self._reused.append(iter(results))
         yield
-        self._replays.pop()
+        self._reused.pop()
 
     def call(self, op: Any, args: Any, kwargs: Any, kind: Any) -> list[Node]:
         """A node for each tensor in the result."""
-        if self._replays:
-            return [self._copy_of(next(self._replays[-1])) for _ in range(_tensor_count(kind))]
+        if self._reused:
+            return [self._copy_of(next(self._reused[-1])) for _ in range(_tensor_count(kind))]
         token = self._token or self._emit(graph.new_token, (), None)
         call = self._emit(graph.ordered, (token, op, *args), (None, kind), kwargs)
         self._token = self._emit(operator.getitem, (call, 0), None)

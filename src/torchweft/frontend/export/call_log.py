@@ -31,7 +31,7 @@ class _Value:
     """Of a real tensor, which the module reached by itself."""
 
 
-class Outline(TorchFunctionMode):
+class CallLog(TorchFunctionMode):
     """The calls that a forward makes to PyTorch."""
 
     def __init__(self, inputs: Iterable[Tensor]) -> None:

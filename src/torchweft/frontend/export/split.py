@@ -12,8 +12,8 @@ from torch.fx import Graph, Node
 from torchweft.compat.attributes import is_erased
 from torchweft.core.descriptors import Descriptor, Gradient, Mutation, Tangent, Token
 from torchweft.core.errors import CaptureError
-from torchweft.frontend.export.interface import Form, parts_of, whole
 from torchweft.frontend.export.joint import LINE, REACHED_FROM, Joint
+from torchweft.frontend.export.signature import TensorSpec, parts_of, whole
 
 _FORWARD, _BACKWARD = Token("forward"), Token("backward")
 
@@ -32,11 +32,11 @@ def is_view(node: Node) -> bool:
     return getattr(getattr(source, "target", None), "is_view", False)
 
 
-class Plan:
+class SplitGraph:
     """A snapshot: later edits of the joint do not reach it."""
 
     def __init__(self, joint: Joint) -> None:
-        self.interface = interface = joint._interface
+        self.signature = signature = joint._signature
         nodes = copied_nodes(joint.graph.graph)
         returned = nodes.pop()
         self.attributes = {
@@ -51,11 +51,11 @@ class Plan:
             refuse(returned, "must return a tuple with a value for each of `outputs`")
         self.outputs = _described(returned.args[0], joint.outputs, "outputs", returned)
 
-        self.forms: dict[Descriptor, Form] = dict(interface.outputs)
+        self.specs: dict[Descriptor, TensorSpec] = dict(signature.outputs)
         """Of each tensor that the graph may return."""
-        for descriptor, form in interface.inputs.items():
-            self.forms[Mutation(descriptor)] = form
-            self.forms.setdefault(Gradient(descriptor), form)
+        for descriptor, spec in signature.inputs.items():
+            self.specs[Mutation(descriptor)] = spec
+            self.specs.setdefault(Gradient(descriptor), spec)
         self._check_descriptors(returned)
         present = dict.fromkeys(map(whole, self.outputs))
         self.results = [x for x in present if not isinstance(x, Gradient | Token)]
@@ -74,22 +74,22 @@ class Plan:
 
     def parts(self, descriptor: Descriptor) -> list[Descriptor]:
         source = descriptor.of if isinstance(descriptor, Tangent) else descriptor
-        form = self.interface.inputs.get(source) or self.forms.get(source)
-        return parts_of(descriptor, form.structure) if form else [descriptor]
+        spec = self.signature.inputs.get(source) or self.specs.get(source)
+        return parts_of(descriptor, spec.structure) if spec else [descriptor]
 
     def _check_descriptors(self, returned: Node) -> None:
-        interface, tokens = self.interface, [_FORWARD, _BACKWARD]
+        signature, tokens = self.signature, [_FORWARD, _BACKWARD]
         given = {whole(x) for x in self.outputs}
-        tangents = [Tangent(x) for x in given if x in self.forms and not isinstance(x, Gradient)]
-        known = self._all_parts([*interface.inputs, *interface.constants, *tangents, *tokens])
+        tangents = [Tangent(x) for x in given if x in self.specs and not isinstance(x, Gradient)]
+        known = self._all_parts([*signature.inputs, *signature.constants, *tangents, *tokens])
         for descriptor, node in self.inputs.items():
             if descriptor not in known:
                 refuse(node, f"is described as {descriptor!r}, which no call can supply")
-        known = self._all_parts([*interface.results, *self.forms, *tokens])
+        known = self._all_parts([*signature.results, *self.specs, *tokens])
         for descriptor in self.outputs:
             if descriptor not in known:
                 refuse(returned, f"returns {descriptor!r}, which no call has a place for")
-        for descriptor in self._all_parts([*interface.results, *given]):
+        for descriptor in self._all_parts([*signature.results, *given]):
             if descriptor not in self.outputs:
                 refuse(returned, f"no longer returns {descriptor!r}")
 
@@ -175,19 +175,19 @@ class Plan:
             for x in self.results
             if x in self.outputs and (isinstance(x, Mutation) or x in self.differentiable)
         }
-        unwritten = self.interface.inputs.keys() - self.mutated
+        unwritten = self.signature.inputs.keys() - self.mutated
         bases |= {node: x for x, node in self.inputs.items() if x in unwritten}
         aliases = {}
-        for descriptor in self.interface.results:
-            form, node = self.forms.get(descriptor), self.outputs.get(descriptor)
-            if form is None or descriptor in self.differentiable:
+        for descriptor in self.signature.results:
+            spec, node = self.specs.get(descriptor), self.outputs.get(descriptor)
+            if spec is None or descriptor in self.differentiable:
                 continue
             views: list[Node] = []
             while isinstance(node, Node) and node not in bases and is_view(node):
                 views, node = [node, *views], node.args[0]
             if isinstance(node, Node) and node in bases:
                 aliases[descriptor] = bases[node], views
-            elif form.requires_grad and self.differentiable:
+            elif spec.requires_grad and self.differentiable:
                 last = self.outputs[self.parts(descriptor)[0]]
                 if isinstance(last, Node):
                     refuse(last, f"gives {descriptor!r}, which needs a gradient but has no Tangent")

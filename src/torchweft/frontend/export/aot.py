@@ -24,17 +24,17 @@ from torchweft.core.descriptors import (
     Token,
 )
 from torchweft.core.symbolic import frozen
-from torchweft.frontend.export.interface import (
-    Form,
-    Interface,
+from torchweft.frontend.export.joint import REACHED_FROM, Joint
+from torchweft.frontend.export.signature import (
+    GraphSignature,
+    TensorSpec,
     flatten_call,
     flatten_result,
     guards_on,
     hints_of,
     whole,
 )
-from torchweft.frontend.export.joint import REACHED_FROM, Joint
-from torchweft.frontend.export.plan import copied_nodes, refuse
+from torchweft.frontend.export.split import copied_nodes, refuse
 
 aten = torch.ops.aten
 
@@ -105,8 +105,8 @@ def from_pytorch(exported: Any) -> Joint:
             write.replace_all_uses_with(write.args[1])  # type: ignore[arg-type]
             graph.erase_node(write)
     returned.args = (tuple(outputs.values()),)
-    interface = _interface(exported, translate, inputs, outputs)
-    return Joint(GraphModule(exported.graph_module, graph), [*inputs], [*outputs], interface)
+    signature = _signature(exported, translate, inputs, outputs)
+    return Joint(GraphModule(exported.graph_module, graph), [*inputs], [*outputs], signature)
 
 
 def _refuse_half_decomposed_attention(nodes: list[Node]) -> None:
@@ -140,42 +140,44 @@ def _mutation_of(descriptor: Descriptor) -> Descriptor:
     return Mutation(descriptor)
 
 
-def _interface(
+def _signature(
     exported: Any,
     translate: _Translator,
     inputs: dict[Descriptor, Node],
     outputs: dict[Descriptor, Any],
-) -> Interface:
+) -> GraphSignature:
     state, shape_env = aot_state_of(exported), exported.fake_mode.shape_env
     examples = dict(zip(translate.arguments, state.flat_args, strict=True))
-    forms = {x: Form.of(y, y.requires_grad) for x, y in examples.items() if isinstance(y, Tensor)}
-    constants = {x: frozen(y) for x, y in examples.items() if x not in forms}
-    hints = hints_of(shape_env, forms.values(), constants.values())
-    return Interface(
+    specs = {
+        x: TensorSpec.of(y, y.requires_grad) for x, y in examples.items() if isinstance(y, Tensor)
+    }
+    constants = {x: frozen(y) for x, y in examples.items() if x not in specs}
+    hints = hints_of(shape_env, specs.values(), constants.values())
+    return GraphSignature(
         arguments=translate.arguments,
         call_structure=translate.call_structure,
         results=translate.results,
         result_structure=exported.out_spec,
-        inputs=forms,
+        inputs=specs,
         constants=constants,
-        outputs=_output_forms(exported, translate, inputs, outputs),
+        outputs=_output_specs(exported, translate, inputs, outputs),
         hints=hints,
         guards=guards_on(shape_env, hints) if hints else [],
-        is_grad_enabled=state.needs_autograd or not any(x.requires_grad for x in forms.values()),
+        is_grad_enabled=state.needs_autograd or not any(x.requires_grad for x in specs.values()),
     )
 
 
-def _output_forms(
+def _output_specs(
     exported: Any,
     translate: _Translator,
     inputs: dict[Descriptor, Node],
     outputs: dict[Descriptor, Any],
-) -> dict[Descriptor, Form]:
+) -> dict[Descriptor, TensorSpec]:
     metadata = aot_state_of(exported).fw_metadata
     infos = dict(zip(translate.results, metadata.output_info, strict=True))
     results = [x for x in dict.fromkeys(map(whole, outputs)) if isinstance(x, Output)]
     built = metadata.subclass_fw_graph_out_meta[metadata.num_mutated_inp_runtime_indices :]
-    forms: dict[Descriptor, Form] = {}
+    specs: dict[Descriptor, TensorSpec] = {}
     for descriptor, creation in zip(results, built, strict=True):
         example = getattr(creation, "original_subclass", None)
         # An edit may have left the output with no example, but hardly its tangent.
@@ -184,5 +186,5 @@ def _output_forms(
                 example = node.meta.get("val")
         if isinstance(example, Tensor):
             requires_grad = descriptor not in infos or infos[descriptor].requires_grad
-            forms[descriptor] = Form.of(example, requires_grad)
-    return forms
+            specs[descriptor] = TensorSpec.of(example, requires_grad)
+    return specs

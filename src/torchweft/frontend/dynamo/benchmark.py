@@ -35,7 +35,7 @@ class _Like(NamedTuple):
         return memory.as_strided(like.shape, like.stride()).requires_grad_(self.requires_grad)
 
 
-class Trial:
+class Benchmark:
     """It holds none of the user's tensors."""
 
     def __init__(self, graph: GraphModule, eager: Callable[..., Any]) -> None:

@@ -18,45 +18,45 @@ from torchweft.core.graph import TensorType, exact_copy
 from torchweft.core.symbolic import evaluator, hint_of
 from torchweft.frontend.export.joint import LINE
 from torchweft.frontend.export.operators import meaning_of
-from torchweft.frontend.export.plan import Plan, is_original, refuse
+from torchweft.frontend.export.split import SplitGraph, is_original, refuse
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.recorder import tensors_in
 from torchweft.frontend.tracing.subclasses import Structure
 from torchweft.frontend.tracing.tracer import Tracer
 
 
-class Replay:
+class JointInterpreter:
     """Takes the input tensors, then a value for each symbol. Gives the leaves of the result."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, split: SplitGraph) -> None:
+        self._split = split
         self.sharing: list[int] = []
         """The differentiable results that share their memory with another."""
 
     def __call__(self, tracer: Tracer, args: Sequence[Any]) -> list[Any]:
-        plan, interface = self._plan, self._plan.interface
-        inputs = dict(zip(interface.inputs, args, strict=False))
-        run = _Run(plan, tracer, dict(zip(interface.hints, args[len(inputs) :], strict=True)))
+        split, signature = self._split, self._split.signature
+        inputs = dict(zip(signature.inputs, args, strict=False))
+        run = _Run(split, tracer, dict(zip(signature.hints, args[len(inputs) :], strict=True)))
         tensors = _Function.apply(run, *inputs.values())
         values = inputs | run.results | dict(zip(run.tensors, tensors, strict=True))
-        for descriptor in plan.mutated:
+        for descriptor in split.mutated:
             mutation, target = Mutation(descriptor), inputs[descriptor]
             with torch.set_grad_enabled(values[mutation].requires_grad):
-                is_hidden = descriptor in interface.unversioned and not torch.is_grad_enabled()
+                is_hidden = descriptor in signature.unversioned and not torch.is_grad_enabled()
                 (target.data if is_hidden else target).copy_(values[mutation])
             values[mutation] = target
-        for descriptor, (base, views) in plan.aliases.items():
+        for descriptor, (base, views) in split.aliases.items():
             view = run.views_of(values[base], views)
-            is_detached = view.requires_grad and not plan.forms[descriptor].requires_grad
+            is_detached = view.requires_grad and not split.specs[descriptor].requires_grad
             values[descriptor] = view.detach() if is_detached else view
         ends = {
             n: tracer.recorder.storages.of(subclasses.parts(values[x])[0])
-            for n, x in enumerate(interface.results)
-            if x in plan.differentiable and values[x].requires_grad
+            for n, x in enumerate(signature.results)
+            if x in split.differentiable and values[x].requires_grad
         }
         counts = Counter(ends.values())
         self.sharing = [n for n, storage in ends.items() if counts[storage] > 1]
-        return [values[x] for x in interface.results]
+        return [values[x] for x in signature.results]
 
 
 class _Function(torch.autograd.Function):
@@ -64,7 +64,7 @@ class _Function(torch.autograd.Function):
     def forward(ctx: Any, run: _Run, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.run = run
         run.forward(inputs)
-        constant = [x for x in run.tensors if x not in run.plan.differentiable]
+        constant = [x for x in run.tensors if x not in run.split.differentiable]
         ctx.mark_non_differentiable(*(run.results[x] for x in constant))
         return tuple(run.results[x] for x in run.tensors)
 
@@ -79,8 +79,8 @@ class _Function(torch.autograd.Function):
 
 
 class _Run:
-    def __init__(self, plan: Plan, tracer: Tracer, sizes: dict[str, Any]) -> None:
-        self.plan, self._tracer, self._sizes = plan, tracer, sizes
+    def __init__(self, split: SplitGraph, tracer: Tracer, sizes: dict[str, Any]) -> None:
+        self.split, self._tracer, self._sizes = split, tracer, sizes
         self._storages = tracer.recorder.storages
         self._values: dict[Node, Any] = {}
         self.results: dict[Descriptor, Any] = {}
@@ -88,39 +88,39 @@ class _Run:
         """The results that are tensors, which the autograd function returns."""
 
     def forward(self, inputs: Sequence[Tensor]) -> None:
-        plan, interface = self.plan, self.plan.interface
-        for descriptor, tensor in zip(interface.inputs, inputs, strict=True):
+        split, signature = self.split, self.split.signature
+        for descriptor, tensor in zip(signature.inputs, inputs, strict=True):
             parts = subclasses.parts(tensor)
             # The backward reads what a mutated input was.
             self._bind(
-                descriptor, [*map(exact_copy, parts)] if descriptor in plan.mutated else parts
+                descriptor, [*map(exact_copy, parts)] if descriptor in split.mutated else parts
             )
-        for descriptor, constant in interface.constants.items():
+        for descriptor, constant in signature.constants.items():
             is_symbolic = hasattr(constant, "free_symbols")
             self._bind(descriptor, [evaluator(constant)(self._sizes) if is_symbolic else constant])
         self._bind(Token("forward"), [None])
-        for node in plan.forward:
+        for node in split.forward:
             self._run(node)
-        self.results = {x: self._output(x) for x in plan.results if x not in plan.aliases}
+        self.results = {x: self._output(x) for x in split.results if x not in split.aliases}
         self.tensors = [x for x, value in self.results.items() if isinstance(value, Tensor)]
 
     def backward(self, tangents: Sequence[Tensor]) -> list[Tensor | None]:
-        plan, bits = self.plan, {}
+        split, bits = self.split, {}
         for descriptor, tangent in zip(self.tensors, tangents, strict=True):
-            if descriptor in plan.differentiable:
+            if descriptor in split.differentiable:
                 self._bind_tangent(descriptor, tangent)
                 source = self._storages.read(subclasses.parts(tangent)[0])
                 bits[descriptor] = source.meta.get("backward", -1)
         self._bind(Token("backward"), [None])
         reach, current = self._tracer.reach or {}, private.current_autograd_node()
         everything = reach.get(current, -1)
-        for node in plan.backward:
+        for node in split.backward:
             reach[current] = 0
-            for descriptor in plan.reach[node]:
+            for descriptor in split.reach[node]:
                 reach[current] |= bits.get(descriptor, 0)
             self._run(node)
         reach[current] = everything
-        return [self._gradient(x) for x in plan.interface.inputs]
+        return [self._gradient(x) for x in split.signature.inputs]
 
     def views_of(self, base: Tensor, views: Sequence[Node]) -> Tensor:
         for node in views:
@@ -129,19 +129,19 @@ class _Run:
         return base
 
     def _bind(self, descriptor: Descriptor, parts: Sequence[Any]) -> None:
-        for name, part in zip(self.plan.parts(descriptor), parts, strict=True):
-            if name in self.plan.inputs:
-                self._values[self.plan.inputs[name]] = part
+        for name, part in zip(self.split.parts(descriptor), parts, strict=True):
+            if name in self.split.inputs:
+                self._values[self.split.inputs[name]] = part
 
     def _bind_tangent(self, result: Descriptor, tangent: Tensor) -> None:
-        if Structure.of(tangent) != self.plan.forms[result].structure:
+        if Structure.of(tangent) != self.split.specs[result].structure:
             raise CaptureError(
                 f"The gradient of {result!r} is a {type(tangent).__name__}, but the graph was "
                 "exported for one of the same tensor class as that result."
             )
-        names = self.plan.parts(Tangent(result))
+        names = self.split.parts(Tangent(result))
         for name, part in zip(names, subclasses.parts(tangent), strict=True):
-            if (node := self.plan.inputs.get(name)) is not None:
+            if (node := self.split.inputs.get(name)) is not None:
                 self._values[node] = _in_order_of(node.meta.get("val", part), part)
 
     def _run(self, node: Node) -> None:
@@ -171,12 +171,12 @@ class _Run:
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
         if node.op == "get_attr":
-            value = self.plan.attributes[node]
+            value = self.split.attributes[node]
             if getattr(value, "requires_grad", False):
                 raise ValueError("only a parameter of the exported module can be trained")
             return value
         if node.op == "call_module":
-            return self.plan.attributes[node](*args, **kwargs)
+            return self.split.attributes[node](*args, **kwargs)
         if node.op == "call_method":
             return getattr(args[0], str(node.target))(*args[1:], **kwargs)
         return meaning_of(node, args, self._tracer.recorder)(*args, **kwargs)
@@ -196,28 +196,28 @@ class _Run:
         return ""
 
     def _gradient(self, descriptor: Descriptor) -> Tensor | None:
-        names = self.plan.parts(Gradient(descriptor))
-        is_given = any(self.plan.outputs.get(name) is not None for name in names)
+        names = self.split.parts(Gradient(descriptor))
+        is_given = any(self.split.outputs.get(name) is not None for name in names)
         return self._output(Gradient(descriptor)) if is_given else None
 
     def _output(self, descriptor: Descriptor) -> Any:
-        plan = self.plan
-        form = plan.forms.get(descriptor)
-        if form is None:
-            value = map_arg(plan.outputs[descriptor], self._values.__getitem__)
+        split = self.split
+        spec = split.specs.get(descriptor)
+        if spec is None:
+            value = map_arg(split.outputs[descriptor], self._values.__getitem__)
             return self._own(value) if isinstance(value, Tensor) else value
         is_free = (
             not isinstance(descriptor, Gradient | Mutation)
-            and descriptor not in plan.differentiable
+            and descriptor not in split.differentiable
         )
         parts = [
             self._part(name, None if is_free else kind)
-            for name, kind in zip(plan.parts(descriptor), form.types, strict=True)
+            for name, kind in zip(split.parts(descriptor), spec.types, strict=True)
         ]
-        return form.build(parts, self._sizes)
+        return spec.build(parts, self._sizes)
 
     def _part(self, descriptor: Descriptor, kind: TensorType | None) -> Tensor:
-        node = self.plan.outputs[descriptor]
+        node = self.split.outputs[descriptor]
         if not isinstance(node, Node):
             raise CaptureError(f"node `output` returns {node!r} for {descriptor!r}, not a tensor.")
         value = self._values[node]

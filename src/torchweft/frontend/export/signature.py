@@ -48,7 +48,7 @@ def flatten_result(result: Any) -> tuple[dict[Descriptor, Any], TreeSpec]:
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorSpec:
     """All about a tensor but its values. Symbolic sizes are expressions."""
 
     structure: Structure
@@ -58,7 +58,7 @@ class Form:
     requires_grad: bool
 
     @classmethod
-    def of(cls, tensor: Tensor, requires_grad: bool) -> Form:
+    def of(cls, tensor: Tensor, requires_grad: bool) -> TensorSpec:
         types = tuple(frozen_type(TensorType.of(part)) for part in subclasses.parts(tensor))
         layouts = map_aggregate(subclasses.outer_layouts(tensor), frozen)
         return cls(Structure.of(tensor), types, layouts, requires_grad)
@@ -71,7 +71,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Interface:
+class GraphSignature:
     """What a graph was exported for. An edit of the graph leaves this as it is."""
 
     arguments: list[Descriptor]
@@ -79,11 +79,11 @@ class Interface:
     call_structure: TreeSpec
     results: list[Descriptor]
     result_structure: TreeSpec
-    inputs: dict[Descriptor, Form]
+    inputs: dict[Descriptor, TensorSpec]
     """The tensors: first those that are read from `module`, then those among the arguments."""
     constants: dict[Descriptor, Any]
     """The other arguments."""
-    outputs: dict[Descriptor, Form]
+    outputs: dict[Descriptor, TensorSpec]
     """The tensors among the results, and the gradients."""
     hints: Values
     """The value of each symbol in the example."""
@@ -112,8 +112,8 @@ def guards_on(shape_env: Any, hints: Values) -> list[Any]:
     ]
 
 
-def hints_of(shape_env: Any, inputs: Iterable[Form], numbers: Iterable[Any] = ()) -> Values:
+def hints_of(shape_env: Any, inputs: Iterable[TensorSpec], numbers: Iterable[Any] = ()) -> Values:
     """The example's value of each size, stride and number that is a symbol."""
-    layouts = [x for form in inputs for kind in form.types for x in kind.shape + kind.strides]
+    layouts = [x for spec in inputs for kind in spec.types for x in kind.shape + kind.strides]
     symbols = [x for x in (*layouts, *numbers) if isinstance(x, sympy.Symbol)]
     return {symbol.name: int(shape_env.backed_var_to_val[symbol]) for symbol in symbols}
