@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 .PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu
-.PHONY: cubins digest lint demo bench jobs conformance fuzz sanitize operators
+.PHONY: cubins gpu-counts digest lint demo bench jobs conformance fuzz sanitize operators
 
 # Two workers share the cores, so neither's idle threads may spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
@@ -48,6 +48,9 @@ test-gpu:
 
 cubins: $(INSTALLED)
 	$(BIN)/python tools/cubins.py $(ARGS)
+
+gpu-counts: $(INSTALLED)
+	$(BIN)/python tools/gpu_counts.py $(ARGS)
 
 digest: $(INSTALLED)
 	$(BIN)/python tools/digest.py $(ARGS)

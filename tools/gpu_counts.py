@@ -125,7 +125,7 @@ def loops(model: torch.nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload")
+    parser.add_argument("workload", nargs="?", default="gpt2_124m")
     parser.add_argument("--suite", default="workloads", help="a module that defines WORKLOADS")
     arguments = parser.parse_args()
     workload, batches = race.build(arguments.suite, arguments.workload)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import os
 import timeit
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -35,6 +36,11 @@ class Driver:
 
     def __init__(self, device: str) -> None:
         self.device = device
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether an error may come from a later line than the one that causes it."""
+        return False
 
     def name(self) -> str:
         return "interpreter"
@@ -76,6 +82,10 @@ class Driver:
 
 
 class CudaDriver(Driver):
+    @property
+    def is_asynchronous(self) -> bool:
+        return os.environ.get("CUDA_LAUNCH_BLOCKING") != "1"
+
     def name(self) -> str:
         return cuda.get_device_name(self.device)
 

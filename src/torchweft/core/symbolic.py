@@ -22,6 +22,8 @@ Values = dict[str, Any]
 
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SEED = sympy.Symbol("seed", integer=True)
+MAY_LAG = "may_lag"
+"""Among the values, true if the call ends a training step. A GPU may then report a fault late."""
 _GLOBALS = MappingProxyType({"math": math, "torch": torch, "inf": math.inf, "nan": math.nan})
 
 

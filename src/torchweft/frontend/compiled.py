@@ -38,7 +38,6 @@ from torchweft.pipeline import Activations
 from torchweft.runtime.executable import Executable
 from torchweft.runtime.frame import addresses_of
 from torchweft.targets.registry import Targets
-from torchweft.targets.target import Use
 
 _REMEMBERED_DERIVATIVES = 32
 _MOST_NODES = 8
@@ -78,9 +77,8 @@ class CompiledFunction:
             self.joint = joint = trace_joint(function, arguments, tracer)
         self._generator = aten_graph.drawing_device(joint.graph)
         self._sizes = sizes = Sizes(fake_mode.shape_env)
-        use, saved = Use(is_whole_step=is_step and not joint.differentiable), 0
-        targets = Targets.local(options, use)
-        if use.is_whole_step:
+        targets, saved = Targets.local(options), 0
+        if is_step and not joint.differentiable:
             forward = pipeline.prepare_step(joint.graph, targets, options, sizes)
         elif not joint.differentiable:
             forward = pipeline.prepare_inference(joint.graph, targets, sizes)

@@ -263,6 +263,10 @@ class DeviceRun:
 
     device: str
     steps: tuple[Step, ...]
+    lifetimes: tuple[tuple[int, ...], ...]
+    """The buffers in the arena. Each is named twice: where its life begins, and where it ends."""
+    results: tuple[int, ...]
+    """The buffers to allocate before the steps, which outlive them."""
     graph: GraphBoundary | None
 
 

@@ -18,8 +18,6 @@ class BufferTable:
 
     def __init__(self, tensors: Iterable[View], packed: Iterable[Buffer] = ()) -> None:
         self.buffers: list[plan.Buffer] = []
-        self.opaque: set[int] = set()
-        """Those that only PyTorch can read or copy."""
         self._numbers: dict[Buffer, int] = {}
         self._formulas: dict[ix.Size, plan.Size] = {}
         self._examples: dict[plan.Size, int] = {}

@@ -56,12 +56,6 @@ class _Planner:
         self._packed_out = [self._program.outputs[n].buffer for n in self._packed_outputs]
         self._tensors = self._tensor_views()
         self._table = BufferTable(self._tensors.values(), self._packed_in + self._packed_out)
-        self._table.opaque.update(
-            self._table.number(view.buffer)
-            for step in self._calls
-            for view, stage in zip(step.results, step.call.results, strict=True)
-            if stage.dtype is None
-        )
         self._inputs = {view.buffer for view in self._program.inputs} & self._tensors.keys()
         self._kept = self._inputs | {view.buffer for view in self._program.outputs}
         self._made = self._inputs.copy()
@@ -124,12 +118,11 @@ class _Planner:
         return list(dict.fromkeys(itertools.chain.from_iterable(each)))
 
     def _device_of(self, step: Kernel | Extern) -> str:
-        """The one whose run the step belongs to. A transfer or a fallback belongs to none."""
+        """The one whose run the step belongs to. Some calls, such as transfers, belong to none."""
         if isinstance(step, Kernel):
             return step.device
-        return (
-            step.call.results[0].device if step.call.is_library and not step.call.transfer else ""
-        )
+        device = step.call.results[0].device if step.results and not step.call.transfer else ""
+        return device if device and self._scheduled.targets.on(device).encloses(step) else ""
 
     def _is_on_accelerator(self, buffer: Buffer) -> bool:
         return self._scheduled.targets.machine(buffer.device).is_accelerator

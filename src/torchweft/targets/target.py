@@ -10,7 +10,7 @@ from typing import ClassVar, Self
 from torchweft.core.options import Options
 from torchweft.ir import plan
 from torchweft.ir.buffer import Buffer
-from torchweft.ir.loops import Kernel, Program
+from torchweft.ir.loops import Extern, Kernel, Program
 from torchweft.ir.machine import Machine
 from torchweft.runtime.frame import StepLoaders
 from torchweft.targets.bench import Bench
@@ -21,8 +21,6 @@ from torchweft.targets.buffers import BufferTable
 class Use:
     """What a program is compiled for."""
 
-    is_whole_step: bool = False
-    """A training step with its backward, which is called again and again on the same weights."""
     is_standalone: bool = False
     """It should run without PyTorch, so it calls no library for speed alone."""
 
@@ -43,6 +41,10 @@ class Target(ABC):
     @abstractmethod
     def generate(self, kernels: Sequence[Kernel], program: Program) -> Code:
         """Writes the source of those of the program's kernels that are this target's."""
+
+    def encloses(self, call: Extern) -> bool:
+        """Whether a call with results on its device may be among the steps that `enclose` takes."""
+        return False
 
     def enclose(
         self, device: str, steps: Sequence[plan.Step], table: BufferTable

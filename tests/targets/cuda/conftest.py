@@ -49,6 +49,7 @@ def device(monkeypatch):
         monkeypatch.setenv("TORCHWEFT_TRITON_DEVICE", "cpu")
         yield "cpu"
         return
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")  # So that Weft raises where the CPU does.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with torch.device("cuda"):
         yield "cuda"

@@ -104,8 +104,9 @@ class Operators(TorchDispatchMode):
         if op.overloadpacket is aten.to:  # Below autograd, it comes here whole.
             with self:
                 return op.decompose(*args, **kwargs)
-        if op.is_view or "empty" in op.__name__ or torch.Tag.inplace_view in op.tags:
-            gpu.memory(tree_leaves(result := op(*args, **kwargs))[0])
+        is_setting = op.overloadpacket is aten.set_ or torch.Tag.inplace_view in op.tags
+        if op.is_view or "empty" in op.__name__ or is_setting:
+            gpu.memory(tree_leaves(result := op(*args, **kwargs))[0])  # It is allocated now.
             return result
         if not all(x.is_meta for x in tensors if x.dim()):
             gpu.cuda.require_no_capture("a copy to or from pageable memory")

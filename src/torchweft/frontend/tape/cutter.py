@@ -70,7 +70,7 @@ class Cutter:
         try:
             with private.disable_functions():
                 try:
-                    tape.run(may_compile, is_whole, is_last)
+                    tape.run(may_compile, is_whole, is_last, ends)
                 except BaseException:
                     tape.wind_up()
                     raise

@@ -120,6 +120,7 @@ class Program:
         kernels = compilation.forward.kernels
         floor = sum(kernel.flops / _FLOPS + kernel.bytes / _BYTES for kernel in kernels)
         is_update = [entry.is_update for entry in self.entries]
+        self.updates = any(is_update)
         self.seconds_saved = 0.0 if all(is_update) else floor + is_update.count(False) * _CALL
         """Roughly, by each run, beside what compiling an optimizer alone would save."""
         self._held = frozenset(self.outputs)

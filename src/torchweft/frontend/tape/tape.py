@@ -22,7 +22,7 @@ from torchweft.compat import private
 from torchweft.core.errors import WeftError
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.randomness import draw_seed
-from torchweft.core.symbolic import Values
+from torchweft.core.symbolic import MAY_LAG, Values
 from torchweft.frontend.compiled import InputsOverlap
 from torchweft.frontend.origins import user_line
 from torchweft.frontend.tape import pending
@@ -206,8 +206,8 @@ class Tape:
     def entry_that_made(self, slot: int) -> Entry:
         return next(entry for entry in reversed(self.entries) if slot in entry.results)
 
-    def run(self, may_compile: bool, is_whole: bool, is_last: bool) -> None:
-        """Once. `is_whole` if the tape is all of a step."""
+    def run(self, may_compile: bool, is_whole: bool, is_last: bool, ends: bool) -> None:
+        """Once. `is_whole` if the tape is all of a step, and `ends` if it is the end of one."""
         self.slots.begin_call(self.last.end)
         if self.is_recording:
             made = (
@@ -221,6 +221,8 @@ class Tape:
         self._require_unchanged_inputs()
         compilations = len(self._paths.compilations)
         found = may_compile and not is_in_checkpoint and self._paths.program(call, is_whole)
+        if found:
+            found[1][MAY_LAG] = ends and found[0].updates
         if not (found and self._run_program(call, *found)):
             self._run_in_pytorch(call.live, call.live)
         if len(self._paths.compilations) > compilations:

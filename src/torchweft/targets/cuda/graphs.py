@@ -1,150 +1,177 @@
 """Records a GPU's run of actions as a CUDA graph, and replays it on later calls.
 
-A graph holds addresses. Tensors that stay where they are, such as weights, are used in place. Those
-that move are copied to fixed places first, and what the run makes is copied out of the graph's own
-memory, so a later call never overwrites it.
+A graph holds addresses. Tensors that stay where they are, such as weights, are used in place, and
+those that move are copied to fixed blocks first. Results are handed out in fixed blocks too. One
+that its user still holds at the next call keeps its block, and from then on is copied out.
 """
 
 from __future__ import annotations
 
 import threading
+import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchweft.compat import private
 from torchweft.core.drivers import Driver
 from torchweft.core.symbolic import Values
-from torchweft.ir import formulas, plan
-from torchweft.ir import index as ix
-from torchweft.runtime.frame import Action, Frame
-from torchweft.targets.buffers import BufferTable
+from torchweft.ir import formulas
+from torchweft.ir.plan import Call, DeviceRun, GraphBoundary, Launch
+from torchweft.runtime.frame import TARGET_SLOT, Action, Frame
+from torchweft.targets.cuda.memory import Block, GraphMemory, Layout
 
 _MOST_RECORDINGS = 12
 _REMEMBERED_SIZES = 64
+_BYTES_A_LAUNCH = 4 << 20
+"""To copy more than this takes longer than a launch, and to compute it hides one."""
 
 
-def boundary_of(
-    device: str, steps: Sequence[plan.Step], table: BufferTable
-) -> plan.GraphBoundary | None:
-    """None where something would cross it that cannot be copied."""
-    launches = [step for step in steps if isinstance(step, plan.Launch)]
-    members = [member for launch in launches for member in launch.members]
-    calls = [step for step in steps if isinstance(step, plan.Call)]
-    arguments = [*_leaves(tuple((call.arguments, call.keywords) for call in calls))]
-    results = [result.view for call in calls for result in call.results]
-    views = [*(x for x in arguments if isinstance(x, plan.View)), *results]
-    used = {n for member in members for n in member.buffers} | {view.buffer for view in views}
-    new = {n for step in steps if isinstance(step, plan.Allocate) for n in step.buffers}
-    new.update(view.buffer for view in results)
-    freed = {n for step in steps if isinstance(step, plan.Free) for n in step.buffers}
-    taken, made = used - new, new - freed
-    if any(n in table.opaque or table.buffers[n].device != device for n in taken | made):
-        return None
-    views += (table.tensors[n] for n in used)
-    sizes = [*((x.shape, x.strides, x.offset) for x in views), *(x.sizes for x in members)]
-    key = {*formulas.symbols_in(tuple(sizes))}
-    key.update(x.value for x in arguments if isinstance(x, plan.Number))
-    written = taken.intersection(n for launch in launches for n in launch.written)
-    parts: list[Any] = [tuple(sorted(x)) for x in (taken, written, made, taken & freed, key)]
-    return plan.GraphBoundary(*parts)
+class _Sight(NamedTuple):
+    """Of the last call with some sizes."""
 
-
-def _leaves(argument: Any) -> Iterator[Any]:
-    items = argument.items if isinstance(argument, plan.Keywords) else argument
-    if isinstance(items, tuple):
-        yield from (leaf for item in items for leaf in _leaves(item))
-    else:
-        yield argument
-
-
-@dataclass(frozen=True)
-class _Recording:
-    graph: Any
     addresses: dict[int, int]
+    made: dict[int, Layout]
+
+
+class _Recording(NamedTuple):
+    graph: Any
+    arena: weakref.ref[Block]
+    addresses: dict[int, int]
+    """Of the tensors that it uses in place."""
     staged: dict[int, Tensor]
-    made: dict[int, Tensor]
+    made: dict[int, Layout]
 
 
 def _whole(tensor: Tensor) -> Tensor:
     """From its first element to its last, which serves for any strides."""
-    return tensor.data.as_strided((ix.hint(ix.span(tensor.shape, tensor.stride())),), (1,))
-
-
-def _copy_of(tensor: Tensor) -> Tensor:
-    return _whole(tensor).clone().as_strided(tensor.shape, tensor.stride())
+    return tensor.data.as_strided((Layout.of(tensor).span,), (1,))
 
 
 class GraphReplay:
-    """`shared` are further slots that `run` reads and writes. The first `inputs` may stay put."""
+    """`steps` takes the arena. It needs the results in the frame, as `allocate` puts them."""
 
     def __init__(
         self,
-        run: Action,
-        boundary: plan.GraphBoundary,
-        shared: Sequence[int],
-        inputs: int,
+        run: DeviceRun,
+        boundary: GraphBoundary,
+        allocate: Action,
+        steps: Callable[[Frame, Values, Block], None],
+        memory: GraphMemory,
         driver: Driver,
     ) -> None:
-        self._run, self._boundary, self._key = run, boundary, formulas.evaluator(boundary.key)
-        self._taken, self._written = [*boundary.taken, *shared], [*boundary.written, *shared]
-        self._moving = {slot for slot in self._taken if slot not in range(inputs)}
-        self._driver, self._lock = driver, threading.Lock()
-        self._stream: Hashable | None = None
-        self._seen: OrderedDict[Hashable, dict[int, int]] = OrderedDict()
+        self._boundary, self._key = boundary, formulas.evaluator(boundary.key)
+        self._allocate, self._steps, self.memory, self._driver = allocate, steps, memory, driver
+        self._device, self._taken = torch.device(run.device), (*boundary.taken, TARGET_SLOT)
+        self._budget = _BYTES_A_LAUNCH * sum(isinstance(x, Launch | Call) for x in run.steps)
+        self._moving, self._copied = {TARGET_SLOT}, set[int]()
+        self._blocks: dict[tuple[int, int], Block] = {}
+        """By slot and size, so that recordings for other batch sizes share their gradients."""
+        self._sights: OrderedDict[Hashable, _Sight] = OrderedDict()
         self._recordings: dict[Hashable, _Recording] = {}
-        self._last_graph: Any = None
-        self._recorded = 0
+        self._outdated = 0
 
     def __call__(self, frame: Frame, values: Values) -> None:
-        stream = self._driver.stream()
-        with self._lock:
-            # The fixed places are safe only where each replay follows the one before.
-            self._stream = stream if self._stream is None else self._stream
-            can_replay = stream is not None and stream == self._stream
-            if can_replay and not private.is_profiling():
-                with torch.inference_mode(False), torch.no_grad():
-                    if recording := self._recording(frame, values):
-                        return self._replay(recording, frame)
-        self._run(frame, values)
+        """A thread's first call with some sizes compiles kernels and starts libraries."""
+        key = self._key(values), threading.get_ident()
+        taken = {n: frame[n] for n in self._taken if frame[n] is not None}
+        addresses = {n: tensor.data_ptr() for n, tensor in taken.items()}
+        if sight := self._sights.get(key):
+            self._drop_outdated(key, addresses)
+            if key not in self._recordings:
+                self._record(key, sight, taken, frame, values)
+        if recording := self._recordings.get(key):
+            return self._replay(recording, frame)
+        self._allocate(frame, values)
+        self._steps(frame, values, self.memory.arena)
+        made = {n: frame[n] for n in self._boundary.made if frame[n] is not None}
+        # Memory-efficient attention returns its seed on the host, unless it is being captured.
+        if all(x.device == self._device for x in (*taken.values(), *made.values())):
+            self._sights[key] = _Sight(addresses, {n: Layout.of(x) for n, x in made.items()})
+            if len(self._sights) > _REMEMBERED_SIZES:
+                del self._sights[next(x for x in self._sights if x not in self._recordings)]
 
-    def _recording(self, frame: Frame, values: Values) -> _Recording | None:
-        """None on the first call with these sizes, which compiles the kernels."""
-        key = self._key(values)
-        addresses = {n: frame[n].data_ptr() for n in self._taken}
+    def _drop_outdated(self, key: Hashable, addresses: Mapping[int, int]) -> None:
         recording = self._recordings.get(key)
-        if recording and recording.addresses.items() <= addresses.items():
-            return recording
-        before = recording.addresses if recording else self._seen.get(key)
-        self._seen[key] = addresses
-        if len(self._seen) > _REMEMBERED_SIZES:
-            self._seen.popitem(last=False)
-        if before is None or self._recorded == _MOST_RECORDINGS:
-            return None
-        self._moving.update(n for n, address in before.items() if addresses[n] != address)
-        self._recorded += 1
-        staged = {n: _copy_of(frame[n]) for n in self._moving}
-        own = frame.copy()
-        for n, place in staged.items():
-            own[n] = place
-        graph = self._driver.record(lambda: self._run(own, values), self._last_graph)
-        self._last_graph = graph
-        fixed = {n: address for n, address in addresses.items() if n not in staged}
-        made = {n: own[n] for n in self._boundary.made}
-        self._recordings[key] = _Recording(graph, fixed, staged, made)
-        return self._recordings[key]
+        if recording and recording.arena() is not self.memory.arena:
+            del self._recordings[key]
+        elif recording and not recording.addresses.items() <= addresses.items():
+            self._moving.update(n for n, at in recording.addresses.items() if addresses[n] != at)
+            del self._recordings[key]
+            self._outdated += 1
+        places = ((n, layout.bytes) for n, layout in self._sights[key].made.items())
+        if held := [x for x in places if x in self._blocks and not self._blocks[x].is_idle()]:
+            for place in held:
+                self._copied.add(place[0])
+                del self._blocks[place]
+            self._recordings.clear()
+            self._outdated += 1
+
+    def _record(
+        self, key: Hashable, sight: _Sight, taken: dict[int, Tensor], frame: Frame, values: Values
+    ) -> None:
+        if len(self._recordings) + self._outdated >= _MOST_RECORDINGS:
+            return
+        # Another graph's result has moved once, into its block, and will stay there.
+        moving = self._moving.union(
+            n
+            for n, tensor in taken.items()
+            if tensor.data_ptr() != sight.addresses.get(n)
+            and id(tensor.untyped_storage()) not in self.memory.results
+        )
+        layouts = {n: Layout.of(taken[n]) for n in moving if n in taken} | sight.made
+        new = {(n, layout.bytes) for n, layout in layouts.items()} - self._blocks.keys()
+        if sum(size for _, size in (*self._blocks, *new)) > self._budget:
+            return
+        self._moving = moving
+        self._blocks.update({place: Block(place[1], str(self._device)) for place in new})
+        with torch.inference_mode(False):
+            places = {n: self._tensor(n, layout) for n, layout in layouts.items()}
+        graph = self._captured(frame.copy(), values, places)
+        for n, layout in sight.made.items():
+            block = self._blocks[n, layout.bytes]
+            self.memory.results[block.identity] = block
+            if layout.span == 1:  # A loss is often kept.
+                self._copied.add(n)
+        self._recordings[key] = _Recording(
+            graph,
+            weakref.ref(self.memory.arena),
+            {n: tensor.data_ptr() for n, tensor in taken.items() if n not in moving},
+            {n: place for n, place in places.items() if n in moving},
+            sight.made,
+        )
+
+    def _captured(self, frame: Frame, values: Values, places: Mapping[int, Tensor]) -> Any:
+        def work() -> None:
+            self._steps(frame, values, self.memory.arena)
+            for n, place in places.items():  # Most operators allocate their own results.
+                if frame[n] is not None and frame[n].data_ptr() != place.data_ptr():
+                    _whole(place).copy_(_whole(frame[n]))
+
+        for n, place in places.items():
+            frame[n] = place
+        try:
+            self.memory.last_graph = self._driver.record(work, self.memory.last_graph)
+        except RuntimeError as error:
+            error.add_note("Weft was capturing a CUDA graph. `cuda_graphs=False` turns that off.")
+            raise
+        return self.memory.last_graph
+
+    def _tensor(self, slot: int, layout: Layout) -> Tensor:
+        return self._blocks[slot, layout.bytes].tensor(layout)
 
     def _replay(self, recording: _Recording, frame: Frame) -> None:
         for n, place in recording.staged.items():
             _whole(place).copy_(_whole(frame[n]))
         recording.graph.replay()
-        for n in filter(recording.staged.__contains__, self._written):
+        for n in filter(recording.staged.__contains__, self._boundary.written):
             frame[n].data.copy_(recording.staged[n])
-        for n, tensor in recording.made.items():
-            frame[n] = _copy_of(tensor)
+        for n, layout in recording.made.items():
+            frame[n] = self._tensor(n, layout)
+            if n in self._copied:
+                frame[n] = _whole(frame[n]).clone().as_strided(layout.shape, layout.strides).data
+        frame[TARGET_SLOT] = recording.staged.get(TARGET_SLOT)
         for n in self._boundary.freed:
             frame[n] = None

@@ -7,7 +7,7 @@ value. Scalars are read from here, not passed, so that a replayed graph sees eac
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torch import Tensor
 from torchweft.core.drivers import Driver
 from torchweft.core.symbolic import Values
 from torchweft.ir import formulas
-from torchweft.ir.plan import Fault, Plan
+from torchweft.ir.plan import Allocate, DeviceRun, Fault, Free, Plan, Segment
 from torchweft.runtime.frame import scalar_format
 
 
@@ -35,13 +35,51 @@ class StatusTable:
         words = bytearray(self._pack(*self._scalars(values)) + bytes(16 * len(self._faults)))
         return self._driver.upload(torch.frombuffer(words, dtype=torch.int64))
 
-    def raise_any_fault(self, table: Tensor) -> None:
-        """Waits for the kernels, if any of them can fault."""
-        if not self._faults:
-            return
+    @property
+    def can_fault(self) -> bool:
+        return bool(self._faults)
+
+    def start_reading(self, table: Tensor) -> Callable[[], Exception | None]:
+        """Gives a function that waits for the kernels before now, and finds their first fault."""
         words, wait = self._driver.start_download(table)
-        wait()
-        reports = words.tolist()[1 + len(self.slots) :]
-        for fault, extent, value in zip(self._faults, reports[::2], reports[1::2], strict=True):
-            if extent:
-                raise fault.error(value, extent - 1)
+
+        def first_fault() -> Exception | None:
+            wait()
+            reports = words.tolist()[1 + len(self.slots) :]
+            found = zip(self._faults, reports[::2], reports[1::2], strict=True)
+            return next((x.error(value, extent - 1) for x, extent, value in found if extent), None)
+
+        return first_fault
+
+
+class UnreadStatus:
+    """That of a step which has returned before its kernels have run.
+
+    The host has counted that step for the optimizer, so a fault puts `counts` back as they are now.
+    """
+
+    def __init__(self, status: StatusTable, table: Tensor, counts: Sequence[Tensor]) -> None:
+        self.flag, self._first_fault = table[:1], status.start_reading(table)
+        self._counts = counts
+        self._before = [count.item() for count in counts]
+
+    def fault(self) -> Exception | None:
+        if error := self._first_fault():
+            for count, before in zip(self._counts, self._before, strict=True):
+                count.data.fill_(before)
+            error.add_note(
+                "The GPU found this in the training step before, and skipped that step's update. "
+                "Set CUDA_LAUNCH_BLOCKING=1 to have it raised in the step that causes it."
+            )
+        return error
+
+
+def counts_after(run: DeviceRun, plan: Plan) -> list[int] | None:
+    """The inputs that the host goes on to use. None if it does more than to count the step."""
+    position = next(n for n, step in enumerate(plan.steps) if step is run)
+    rest = [step for step in plan.steps[position + 1 :] if not isinstance(step, Allocate | Free)]
+    segments = [step for step in rest if isinstance(step, Segment)]
+    nests = (nest for step in segments for kernel in step.kernels for nest in kernel.nests)
+    inputs = sorted({n for nest in nests for n in nest.buffers if n < plan.input_count})
+    only_counts = segments == rest and all(plan.buffers[n].size == 1 for n in inputs)
+    return inputs if only_counts else None

@@ -14,36 +14,37 @@ from torchweft.core.options import Options
 from torchweft.ir import formulas, plan
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
-from torchweft.ir.loops import Kernel, Program
+from torchweft.ir.loops import Extern, Kernel, Program
 from torchweft.targets.bench import Bench, made_up
 from torchweft.targets.buffers import BufferTable, planned_faults
 from torchweft.targets.cuda import generate
 from torchweft.targets.cuda.generate import TileFunction
-from torchweft.targets.cuda.graphs import boundary_of
 from torchweft.targets.cuda.launch import DeviceAction, launch_numbers, load_function
 from torchweft.targets.cuda.machine import GPU
+from torchweft.targets.cuda.runs import can_be_captured, plan_run
 from torchweft.targets.target import Code, Target, Use
 
 
 @dataclass(frozen=True)
 class CudaTarget(Target):
     records_graphs: bool
-    """A CUDA graph copies out each result, which pays only for a whole step."""
 
     loaders = MappingProxyType({plan.DeviceRun: DeviceAction})
 
     @classmethod
     def local(cls, options: Options, use: Use) -> Self:
-        return cls(GPU, use.is_whole_step and options.cuda_graphs)
+        return cls(GPU, options.cuda_graphs)
 
     def generate(self, kernels: Sequence[Kernel], program: Program) -> CudaCode:
         return CudaCode(generate.write_functions(kernels, program))
 
+    def encloses(self, call: Extern) -> bool:
+        return can_be_captured(call)
+
     def enclose(
         self, device: str, steps: Sequence[plan.Step], table: BufferTable
     ) -> Sequence[plan.Step]:
-        graph = boundary_of(device, steps, table) if self.records_graphs else None
-        return [plan.DeviceRun(device, tuple(steps), graph)]
+        return [plan_run(device, steps, table, self.records_graphs)]
 
 
 class CudaCode(Code):
