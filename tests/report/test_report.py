@@ -4,11 +4,13 @@ import copy
 import dataclasses
 import inspect
 import io
+import itertools
 import os
 import re
 import shutil
 import subprocess
 import threading
+import time
 import warnings
 from html import unescape
 from pathlib import Path
@@ -21,7 +23,9 @@ from torch.testing import assert_close
 
 import torchweft as weft
 from torchweft.core.records import Compilation, GraphRecord, Remark
+from torchweft.core.registry import registry
 from torchweft.frontend.backend import backend
+from torchweft.frontend.dynamo.benchmark import Benchmark
 from torchweft.report.report import Report
 
 
@@ -180,6 +184,55 @@ def test_the_gain_counts_warm_calls_and_their_backwards():
     graphs = GraphRecord(seconds={"build": 50}), [GraphRecord(executables=[lambda: backward])]
     report = Report([Compilation("", *graphs, benchmarks=[lambda: benchmark])])
     assert (report.kernel_share, report.speedup, report.repaid_at) == (0.3, 1.5, 10)
+
+
+@pytest.mark.parametrize("is_slower", [False, True])
+@pytest.mark.parametrize("door", ["compile", "torch.compile"])
+def test_the_backend_warns_once_if_it_is_slower_than_eager(door, is_slower, monkeypatch, recwarn):
+    def fn(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "perf_counter", lambda: float(next(ticks)))
+    monkeypatch.setattr(Benchmark, "eager_seconds", lambda *_: (0.1 if is_slower else 100, 0))
+    compiled = weft.compile(fn) if door == "compile" else torch.compile(fn, backend=backend)
+    known = registry().compilations[:]
+    try:
+        registry().compilations.clear()
+        for _ in range(600):
+            compiled(torch.ones(3))
+    finally:
+        registry().compilations[:] = known
+    found = [x for x in recwarn if "does not pay" in str(x.message)]
+    assert [x.filename for x in found] == [__file__] * is_slower
+    assert all(line_of(fn, "graph_break") in str(x.message) for x in found)
+
+
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_steps_time_in_eager_is_taken_warm_and_leaves_no_trace(is_cut):
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout())
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(x):
+        loss = model(x).sum()
+        if not is_cut or loss.isfinite():
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def state():
+        tensors = model.state_dict(), optimizer.state_dict()["state"], torch.get_rng_state()
+        return copy.deepcopy(tensors)
+
+    compiled = weft.compile_step(step, model, optimizer)
+    for _ in range(6):
+        compiled(torch.randn(4, 8))
+    before, cold = state(), weft.explain(compiled)._overview._gain
+    warm = dataclasses.replace(cold, eager_step_seconds=1e9).warmed()
+    assert 0 < warm.eager_step_seconds < 1e9 and "made-up data" in warm.basis
+    assert_close(state(), before, rtol=0, atol=0)
 
 
 @pytest.fixture

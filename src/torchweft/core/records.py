@@ -10,7 +10,7 @@ import math
 import time
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchweft.core.collector import collecting_nothing
@@ -87,6 +87,15 @@ class Gain:
     """Of a compiled step's time, the part in Weft's programs."""
     basis: str = ""
     """Where the time in eager comes from, and so how far to trust it."""
+    time_warm_eager: Callable[[], float | None] | None = None
+    """Set while the time in eager is that of cold steps. It is costly, and may fail."""
+
+    def warmed(self) -> Gain:
+        seconds = self.time_warm_eager and self.time_warm_eager()
+        if not seconds or seconds > (self.eager_step_seconds or math.inf):
+            return self
+        basis = "eager ran the step's calls on made-up data"
+        return replace(self, eager_step_seconds=seconds, basis=basis, time_warm_eager=None)
 
     @property
     def speedup(self) -> float | None:
@@ -169,6 +178,8 @@ class Compilation:
     """What made Dynamo end the graph early."""
     benchmarks: list[Callable[[], Any]] = field(default_factory=list)
     """Weak references to the `Benchmark` of each part of a graph from Dynamo."""
+    is_slower: bool | None = None
+    """Whether the loop round that graph was found slower than eager. None until it is timed."""
 
     @property
     def graphs(self) -> list[GraphRecord]:

@@ -29,6 +29,7 @@ from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.dynamo import formulas, in_place, pieces
 from torchweft.frontend.dynamo.benchmark import Benchmark
+from torchweft.frontend.dynamo.gain import warn_if_slower
 from torchweft.frontend.tracing.tracer import Tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -75,6 +76,10 @@ class Backend:
     def _cause(self) -> str:
         return dynamo.failed_guard() or dynamo.first_call()
 
+    def _judge(self) -> None:
+        """`torch.compile` makes a backend for each graph, but a step is that of them all."""
+        warn_if_slower(registry().compilations)
+
     def _compile_whole(
         self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
     ) -> Callable[..., Any]:
@@ -114,7 +119,7 @@ class Backend:
         except Untraceable as cause:
             _list_fallback(graph, compilation, cause)
             return program.eager
-        benchmark = Benchmark(graph, program.eager)
+        benchmark = Benchmark(graph, program.eager, self._judge)
         compilation.benchmarks.append(weakref.ref(benchmark))
 
         def run(*args: Any) -> Any:

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from torchweft.core.records import Compilation, Gain, GraphRecord, Remark
+from torchweft.frontend.dynamo.gain import backend_gain
 from torchweft.report import wording
-from torchweft.report.gain import backend_gain
 
 
 class Overview:
@@ -53,8 +53,8 @@ class Overview:
 
     @functools.cached_property
     def gain(self) -> Gain:
-        """For Dynamo's graphs this takes a few runs in PyTorch, so it waits until it is wanted."""
-        return self._gain or backend_gain(self._compilations)
+        """This takes a few runs in PyTorch, so it waits until it is wanted."""
+        return self._gain.warmed() if self._gain else backend_gain(self._compilations)
 
     @property
     def remarks(self) -> dict[str, Counter[Remark]]:

@@ -51,7 +51,7 @@ class Report:
 
     @property
     def speedup(self) -> float | None:
-        """Against eager, roughly: from a step's first sights, or from graphs on made-up data."""
+        """Against eager, roughly: PyTorch runs the same work on made-up data."""
         return self._overview.gain.speedup
 
     @property

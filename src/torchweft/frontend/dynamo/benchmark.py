@@ -2,49 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
+import math
 import time
-import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from torchweft.compat import dynamo, private
-from torchweft.compat.pytree import tree_leaves
+from torchweft.core.graph import TensorType
 from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.frontend.tape import modes
-
-_RUNS = 3
-
-
-class _Like(NamedTuple):
-    tensor: Tensor
-    """On the `meta` device."""
-    requires_grad: bool
-
-    def made_up(self) -> Tensor:
-        """Zero is an index into anything."""
-        like = self.tensor
-        memory = torch.zeros(like.untyped_storage().nbytes() // like.itemsize, dtype=like.dtype)
-        if like.is_floating_point():
-            memory.uniform_(0.01, 0.1)
-        return memory.as_strided(like.shape, like.stride()).requires_grad_(self.requires_grad)
+from torchweft.frontend.timing import made_up, seconds_in_eager
 
 
 class Benchmark:
-    """It holds none of the user's tensors."""
+    """It holds none of the user's tensors. It calls `when_warm` once, when `runs` is full."""
 
-    def __init__(self, graph: GraphModule, eager: Callable[..., Any]) -> None:
+    def __init__(
+        self, graph: GraphModule, eager: Callable[..., Any], when_warm: Callable[[], None]
+    ) -> None:
         self.runs: deque[Span] = deque(maxlen=RECENT_RUNS)
         self.is_on_host = True
-        self._graph, self._eager = graph, eager
+        self._graph, self._eager, self._when_warm = graph, eager, when_warm
         self._arguments: list[Any] | None = None
+        """Numbers, and for each tensor its type and whether it needs a gradient."""
         self._modes: modes.Modes | None = None
         self._seconds: dict[bool, tuple[float, float] | None] = {}
+        self._count = 0
 
     def note(self, args: Sequence[Any], started: float) -> None:
         """A call that has just returned."""
@@ -54,36 +42,29 @@ class Benchmark:
             if self._modes and all(map(_can_be_made_up, args)):
                 self._modes = *self._modes[: modes.HOOKS], None
                 with private.disable_functions():
-                    self._arguments = [_like(x) if isinstance(x, Tensor) else x for x in args]
+                    self._arguments = [*map(_without_data, args)]
         self.runs.append((started, time.perf_counter()))
+        self._count += 1
+        if self._count == RECENT_RUNS:
+            self._when_warm()
+
+    @property
+    def input_bytes(self) -> int:
+        kinds = (x[0] for x in self._arguments or () if isinstance(x, tuple))
+        return sum(math.prod(kind.shape) * kind.dtype.itemsize for kind in kinds)
 
     def eager_seconds(self, has_backward: bool) -> tuple[float, float] | None:
         """Of the forward and the backward. None if running the graph could have an effect."""
+        if self._arguments is None or not all(map(_is_pure, self._graph.graph.nodes)):
+            return None
         if has_backward not in self._seconds:
-            self._seconds[has_backward] = None
-            if self._arguments is not None and all(map(_is_pure, self._graph.graph.nodes)):
-                with (
-                    contextlib.suppress(RuntimeError, IndexError, ValueError, AssertionError),
-                    warnings.catch_warnings(action="ignore"),
-                    torch.random.fork_rng([]),
-                    modes.clean_slate(),
-                ):
-                    runs = [self._run(has_backward) for _ in range(_RUNS)]
-                    self._seconds[has_backward] = min(runs, key=sum)
+            self._seconds[has_backward] = seconds_in_eager(
+                self._made_up, self._eager, has_backward, self._modes
+            )
         return self._seconds[has_backward]
 
-    def _run(self, has_backward: bool) -> tuple[float, float]:
-        assert self._arguments is not None and self._modes
-        args = [x.made_up() if isinstance(x, _Like) else x for x in self._arguments]
-        with modes.applied(self._modes):
-            started = time.perf_counter()
-            outputs = self._eager(*args)
-            forward = time.perf_counter() - started
-        ends = [x for x in tree_leaves(outputs) if isinstance(x, Tensor) and x.requires_grad]
-        tangents, started = [*map(torch.ones_like, ends)], time.perf_counter()
-        if has_backward:
-            torch.autograd.backward(ends, tangents)
-        return forward, time.perf_counter() - started
+    def _made_up(self) -> list[Any]:
+        return [made_up(*x) if isinstance(x, tuple) else x for x in self._arguments or ()]
 
 
 def _can_be_made_up(value: Any) -> bool:
@@ -92,14 +73,12 @@ def _can_be_made_up(value: Any) -> bool:
     return type(value) in (int, float, bool)
 
 
-def _like(tensor: Tensor) -> _Like:
-    layout = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-    return _Like(layout, tensor.requires_grad)
+def _without_data(value: Any) -> Any:
+    return (TensorType.of(value), value.requires_grad) if isinstance(value, Tensor) else value
 
 
 def _is_pure(node: Node) -> bool:
     """Whether it is PyTorch's own code, and reaches nothing but its operands."""
     if node.op != "call_function":
         return node.op in ("placeholder", "call_method", "output")
-    module = getattr(node.target, "__module__", None) or ""
-    return module in dynamo.PURE_MODULES or node.target is getattr
+    return getattr(node.target, "__module__", None) in dynamo.PURE_MODULES or node.target is getattr

@@ -14,6 +14,7 @@ from torchweft.core.devices import autocast
 from torchweft.core.options import Options
 from torchweft.core.records import Remark
 from torchweft.frontend.backend import Backend
+from torchweft.frontend.dynamo.gain import warn_if_slower
 from torchweft.frontend.origins import warn_user
 
 
@@ -36,6 +37,9 @@ class ScopedBackend(Backend):
         is_new = dynamo.frame() not in self._frames
         self._frames.add(dynamo.frame())
         return dynamo.first_call() if is_new else super()._cause()
+
+    def _judge(self) -> None:
+        warn_if_slower(self.compilations)
 
     def warn_if_nothing_was_compiled(self) -> None:
         graphs = [compilation.forward for compilation in self.compilations]

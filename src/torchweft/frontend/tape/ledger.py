@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import statistics
 import time
 from collections import defaultdict, deque
 
 from torchweft.core.records import Gain
+from torchweft.frontend.tape.eager_time import Run, eager_step_seconds
 from torchweft.frontend.tape.paths import Paths
 from torchweft.frontend.tape.tape import Tape
+from torchweft.frontend.timing import NOTICEABLY_SLOWER
 
 _WINDOW, _MOST_UNCOMPILED = 32, 28
 """A session gives up once that many of the latest steps have run mostly in PyTorch."""
 _MOST_LABELS = 16
-_NOTICEABLY_SLOWER = 1.1
 _LONG_TRIAL = 8
 """Of windows. Evaluations and rollouts come seldom, so only that many show their share."""
 _TIMED_IN_EAGER = range(96, 98)
@@ -38,6 +40,9 @@ class _Timings:
         """Of the steps that were left to PyTorch so as to be timed."""
         self.compiled: deque[float] = deque(maxlen=_WINDOW)
         self.in_programs: deque[float] = deque(maxlen=_WINDOW)
+        self.runs: list[Run] = []
+        self.deferring = 0.0
+        """The programs of the latest compiled step, and about what deferring their calls cost."""
 
 
 class Ledger:
@@ -58,10 +63,12 @@ class Ledger:
         self._before = 0.0, 0.0
         self._calls_compiled = self._calls_not = 0
         self._has_warned = False
+        self._runs: list[Run] = []
 
     def begin_step(self, paths: Paths) -> None:
         self._started, self._before = time.perf_counter(), paths.seconds()
         self.overhead = self._in_programs = 0.0
+        self._runs = []
         self._saved = _SECONDS_A_CUT  # The last tape of a step is not cut.
         self._calls_compiled = self._calls_not = self.calls = 0
 
@@ -76,6 +83,7 @@ class Ledger:
         if tape.program:
             self._calls_compiled += len(tape.entries)
             self._in_programs += tape.seconds
+            self._runs.append((tape.program, tape.numbers))
             self._saved += tape.program.seconds_saved
         elif tape.is_recording or paths.is_worth_compiling(tape.last):
             self._calls_not += len(tape.entries)
@@ -95,6 +103,8 @@ class Ledger:
             timings.eager.append(seconds - self.overhead - self.calls * _SECONDS_A_CALL)
         elif not self._calls_not:
             timings.compiled.append(seconds)
+            timings.runs = self._runs
+            timings.deferring = self.calls * _SECONDS_A_CALL + len(self._runs) * _SECONDS_A_CUT
             timings.in_programs.append(self._in_programs + in_backward)
         if is_uncompiled and sum(self._uncompiled) >= _MOST_UNCOMPILED:
             self.is_in_vain = True
@@ -125,7 +135,7 @@ class Ledger:
         if self._steps != _TIMED_IN_EAGER.stop:
             return None
         gain = self.gain(paths)
-        if gain.speedup is None or gain.speedup * _NOTICEABLY_SLOWER >= 1:
+        if gain.speedup is None or gain.speedup * NOTICEABLY_SLOWER >= 1:
             return None
         return (
             f"a step takes {1 / gain.speedup:.1f} times as long as it did in PyTorch, and "
@@ -141,4 +151,9 @@ class Ledger:
         is_warm = all(timings.unwatched for timings in known)
         samples = [timings.unwatched or timings.eager for timings in known]
         eager = sum(map(min, samples)) if all(samples) else None
-        return Gain(steps, paths.seconds()[0], eager, compiled, share, _WARM if is_warm else _COLD)
+        if is_warm:
+            return Gain(steps, paths.seconds()[0], eager, compiled, share, _WARM)
+        runs = [run for timings in known for run in timings.runs]
+        in_python = max(0, compiled * (1 - share) - sum(timings.deferring for timings in known))
+        again = functools.partial(eager_step_seconds, in_python, runs)
+        return Gain(steps, paths.seconds()[0], eager, compiled, share, _COLD, again)

@@ -70,7 +70,7 @@ class Tape:
         self.holders: list[Tensor] = []
         """Other tensors than the leaves, whose `grad` has been set to a pending one."""
         self._paths, self._pending_type = paths, pending_type
-        self._numbers: list[Numbers] = []
+        self.numbers: list[Numbers] = []
         self._layouts: list[Sequence[Layout]] = []
         self._values: Values = {}
         self._addresses: dict[int, list[int]] = {}
@@ -130,7 +130,7 @@ class Tape:
             return None
         for guide in (guide for entry in self.last.children.get(key, ()) for guide in entry.guides):
             values: Values = {}
-            for position, own in enumerate((*self._numbers, numbers)):
+            for position, own in enumerate((*self.numbers, numbers)):
                 if (layouts := guide.predict(position, own, values)) is None:
                     break
             else:
@@ -140,7 +140,7 @@ class Tape:
 
     def _append(self, entry: Entry, numbers: Numbers, layouts: Sequence[Layout]) -> None:
         """No call is made before the last line, so Ctrl-C cannot leave half of an entry."""
-        self._numbers += (numbers,)
+        self.numbers += (numbers,)
         self._layouts += (layouts,)
         self.entries += (entry,)
         self.last = entry
@@ -215,9 +215,9 @@ class Tape:
             )
             self.interior = [(x, entry) for x, entry in made if x is not None and x.grad_fn]
             self.precedent = Precedent()
-            return self._paths.note(Sight(self.entries, self._numbers, self._layouts), is_whole)
+            return self._paths.note(Sight(self.entries, self.numbers, self._layouts), is_whole)
         is_in_checkpoint = self.checkpoints.regions and self.checkpoints.release_ended()
-        call = Call(self.entries, self._numbers, self.slots.tensors, self._live(), is_last)
+        call = Call(self.entries, self.numbers, self.slots.tensors, self._live(), is_last)
         self._require_unchanged_inputs()
         compilations = len(self._paths.compilations)
         found = may_compile and not is_in_checkpoint and self._paths.program(call, is_whole)
@@ -313,7 +313,7 @@ class Tape:
             gradients, self._has_begun = self._take_gradients(), True
             try:
                 with clean_slate(self.last.modes[INFERENCE]):
-                    play(self.entries, self._numbers, values, {*kept}, reopened)
+                    play(self.entries, self.numbers, values, {*kept}, reopened)
             except BaseException as error:
                 for slot in (slot for slot in live if values[slot] is None):
                     self.slots.tensors[slot]._weft_error = repr(error)
