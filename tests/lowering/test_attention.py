@@ -149,3 +149,30 @@ def test_backward_drops_what_forward_dropped(attend):
     grad = torch.randn_like(found)
     results = ((y, torch.autograd.grad(y, (q, k, v), grad)) for y in (found, expected))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("threads", [2, 5])
+def test_few_heads_share_their_queries_among_the_threads(threads):
+    def cases(n):
+        grouped = leaf(1, 3, n, 8), leaf(1, 1, n, 8), leaf(1, 1, n, 8)
+        hidden = torch.full((n, n), -math.inf).triu(1)
+        hidden[n // 2, -1] = 0
+        return [
+            (partial(sdpa, is_causal=True, enable_gqa=True), *grouped),
+            (spelled, *qkv((1, 1), n, n), hidden),
+        ]
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        together = Together(cases(1), dynamic=True)
+        reports = [together.check(cases(n)) for n in (653, 3, 257)]
+        assert reports[-1].compilations == 1
+        assert f"i8 = row % {threads};" in "".join(kernel.source for kernel in reports[0].kernels)
+        q, k, v = qkv((1, 1), 700, 700)
+        compiled = torchweft.compile(partial(sdpa, is_causal=True))
+        runs = [torch.autograd.grad(compiled(q, k, v).square().sum(), k)[0] for _ in range(5)]
+        assert all(torch.equal(run, runs[0]) for run in runs)
+    finally:
+        torch.set_num_threads(before)

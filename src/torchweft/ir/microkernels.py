@@ -52,6 +52,17 @@ class Matmul(Microkernel):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
+class GroupedMatmul(Microkernel):
+    """The loops of a `GroupedContract`. Its value has the left, the right and the ends."""
+
+    cuts_depth: bool
+
+    @property
+    def multiply_adds(self) -> Size:
+        return ix.product(self.extents[1:4])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Pack(Microkernel):
     """Copies a (k, `columns`) load into the target's panel format. Loops: (panel, column, k)."""
 
@@ -71,6 +82,20 @@ class Attention(Microkernel):
 
     settings: AttentionSettings
     roles: tuple[str, ...]
+
+    @property
+    def chunk(self) -> Size:
+        """Part n takes this many queries, nth from the front and nth from the back.
+
+        That evens out the work where later queries see more keys.
+        """
+        return ix.floordiv(self.extents[3] + 2 * self.extents[8] - 1, 2 * self.extents[8])
+
+    @property
+    def masks(self) -> tuple[ix.Masked, ...]:
+        at, parts = ix.axes(self.extents), self.extents[8]
+        number = ix.floordiv(at[3], self.chunk)
+        return (ix.Masked((number - at[8]) * (2 * parts - 1 - number - at[8]), 1),) * (parts != 1)
 
     @property
     def multiply_adds(self) -> Size:

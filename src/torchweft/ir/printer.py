@@ -85,6 +85,8 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
             result = f"scan {stage.op}({body(stage.body)}) along i{stage.dim}"
         case stages.Contract():
             result = f"sum {body(stage.left)} * {body(stage.right)} over i3 < {stage.depth}"
+            if isinstance(stage, stages.GroupedContract):
+                result += f", with i{3 if stage.cuts_depth else 1} cut at {body(stage.ends)}"
         case stages.Update():
             result = "uninitialised" if stage.base is None else body(stage.base)
             for write in stage.writes:

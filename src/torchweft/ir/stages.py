@@ -119,6 +119,21 @@ class Contract(Stage):
         return [(self.left, batch * rows * self.depth), (self.right, batch * columns * self.depth)]
 
 
+@dataclass(frozen=True, eq=False)
+class GroupedContract(Contract):
+    """Axis 4 counts `groups`, each of which reaches from the end of the one before to `ends`.
+
+    They cut the rows, each group with its own `right`, or the depth, each into its own batch.
+    """
+
+    groups: Size
+    ends: Expr
+    cuts_depth: bool
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [*super().work(), (self.ends, self.groups)]
+
+
 @dataclass(frozen=True)
 class AttentionSettings:
     scale: float
@@ -144,7 +159,8 @@ ATTENTION_AXES = {
 class Attend(Stage):
     """Attention or its gradients. It is read only through its `results`.
 
-    Its axes are (batch, key head, query head of that, query, key, depth, value depth, statistic).
+    Its axes are (batch, key head, query head of that, query, key, depth, value depth, statistic,
+    part). The parts share out the queries, and each leaves its own gradients for keys and values.
     """
 
     settings: AttentionSettings

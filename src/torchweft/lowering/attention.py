@@ -23,6 +23,18 @@ from torchweft.lowering.values import Value
 aten = torch.ops.aten
 RULES = Rules()
 _PER_KEY_HEAD = ("k", "v", "grad_k", "grad_v")
+# Each further part of a head's queries adds this share to the work, and needs this many queries.
+_COST_OF_A_PART, _FEWEST_QUERIES = 0.03, 128
+
+
+def _parts(b: Builder, heads: ix.Size, queries: ix.Size) -> int:
+    """How many tasks each head makes, so that no thread is left idle."""
+    threads, most = b.machine.threads, max(ix.hint(queries) // _FEWEST_QUERIES, 1)
+
+    def time(parts: int) -> float:
+        return math.ceil(ix.hint(heads) * parts / threads) * (1 / parts + _COST_OF_A_PART)
+
+    return min(range(1, min(threads, most) + 1), key=time)
 
 
 def _attend(
@@ -42,7 +54,9 @@ def _attend(
         or any(x.dtype is not DType.F32 for x in tensors.values())
     ):
         raise Declined
-    extents = (batch, key_heads, group, q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1], 2)
+    parts = _parts(b, batch * (key_heads if "grad_k" in wanted else heads), q.shape[-2])
+    sizes = q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
+    extents = (batch, key_heads, group, *sizes, 2, parts)
     at = ix.axes(extents)
 
     def place(role: str) -> tuple[tuple[ix.Size, ...], tuple[ix.Index, ...]]:
@@ -62,11 +76,15 @@ def _attend(
     for role in wanted:
         shape, coordinates = place(role)
         # With the heads of one position side by side, the next product reads them as one row.
-        strides = ix.dense_strides(shape, None if role == "statistics" else (0, 2, 1, 3))
-        results[role] = InMemory(b.name(), b.origin, shape, DType.F32, strides), coordinates
+        order = (1, 0, 2, 3, 4) if role == "statistics" else (1, 0, 3, 2, 4)
+        count, part = (parts, at[8]) if role in _PER_KEY_HEAD else (1, 0)
+        strides = ix.dense_strides((count, *shape), order)
+        result = InMemory(b.name(), b.origin, (count, *shape), DType.F32, strides)
+        results[role] = result, (part, *coordinates)
     settings = AttentionSettings(how.scale, how.drop, how.is_causal, how.is_safe, how.bias_replaces)
     b.steps.append(Attend(b.name(), b.origin, extents, None, settings, operands, results))
-    return [Value.of(result) for result, _ in results.values()]
+    each = (Value.of(result) for result, _ in results.values())
+    return [(x if x.shape[0] == 1 else b.reduce("add", x, [0])).reshape(x.shape[1:]) for x in each]
 
 
 def _as_results(b: Builder, values: list[Value]) -> list[Value]:

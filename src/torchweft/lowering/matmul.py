@@ -11,7 +11,7 @@ from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Size
-from torchweft.ir.microkernels import Matmul
+from torchweft.ir.microkernels import GroupedMatmul, Matmul
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Rules, require
 from torchweft.lowering.values import Value, lazy
 
@@ -71,3 +71,27 @@ def add_product(b: Builder, bias: Value, left: Value, right: Value, beta: Any, a
     if beta != 0:  # With no weight, not even a NaN in the bias counts.
         result = lazy(Expr.__add__, result, scaled(bias.to(result.dtype), beta))
     return b.stage(result.to(b.out.dtype))
+
+
+@RULES(aten._grouped_mm.default)
+def grouped_product(b: Builder, left: Value, right: Value, ends: Value | None, *rest: Any) -> Value:
+    bias, _ = rest
+    require(bias is None and left.dtype is right.dtype is b.out.dtype)
+    if ends is None:
+        return product(b, left, right)
+    cuts_depth, cuts_columns = left.rank == right.rank, left.rank == 3
+    if cuts_columns:
+        left, right = right.permute([1, 0]), left.permute([0, 2, 1])
+    (rows, depth), columns, (groups,) = left.shape, right.shape[-1], ends.shape
+    require(depth == right.shape[-2])
+    leave_to_matrix_units(b, left.dtype, rows * depth * columns)
+    if GroupedMatmul not in b.machine.microkernels:
+        raise BetterInPyTorch
+    shape = groups if cuts_depth else 1, rows, columns
+    _, i, j, k, group = ix.axes((*shape, depth, groups))
+    factors = left.widened.at(i, k), right.widened.at(*(group, k, j)[-right.rank :])
+    fields = depth, *factors, groups, ends.at(group), cuts_depth
+    result = Value.of(b.add(stages.GroupedContract, shape, left.dtype.compute, *fields))
+    return (
+        result.permute([0, 2, 1] if cuts_columns else range(3)).reshape(b.out.shape).to(left.dtype)
+    )

@@ -15,7 +15,7 @@ from torchweft.ir.expr import Expr, Load
 from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import Extern, Fold, Nest, Program, Running, Scatter, Store, View
 from torchweft.ir.machine import Machine, Machines
-from torchweft.ir.microkernels import PANEL, Attention, Blocking, Matmul, Pack
+from torchweft.ir.microkernels import PANEL, Attention, Blocking, GroupedMatmul, Matmul, Pack
 from torchweft.ir.mixed_radix import mixed_radix_digits
 from torchweft.ir.simplify import simplified
 from torchweft.ir.stages import Origin, Stage, TensorProgram
@@ -278,7 +278,7 @@ class _Bufferiser:
                 origins=(stage.origin,),
                 extents=stage.shape,
                 stores=stores,
-                tiled_loops=(0, 1) if "grad_k" in stage.results else (0, 1, 2),
+                tiled_loops=(0, 1, 8) if "grad_k" in stage.results else (0, 1, 2, 8),
                 vector=5,
                 settings=stage.settings,
                 roles=(*stage.results, *stage.operands),
@@ -307,6 +307,32 @@ class _Bufferiser:
             )
         _, _, column, k = ix.axes(extents)
         return ex.load(self._packed[key], column * depth + k)
+
+    def _groupedcontract(self, stage: stages.GroupedContract) -> None:
+        extents = (*stage.shape, stage.depth, stage.groups)
+        operands = tuple(
+            self._operand(stage.origin, extents, expr, positions)
+            for expr, positions in (
+                (stage.left, (1, 3)),
+                (stage.right, (4, 3, 2)),
+                (stage.ends, (4,)),
+            )
+        )
+        target = self._allocate(stage, None, ix.dense_strides(stage.shape)).at(
+            *ix.axes(stage.shape)
+        )
+        value = ex.Apply(target.dtype, operands, (), "grouped_mul")
+        self.steps.append(
+            GroupedMatmul(
+                origins=(stage.origin,),
+                extents=extents,
+                stores=(Fold(target, value, "add", ex.Folded(target.dtype, (), ())),),
+                tiled_loops=(0, 1),
+                vector=2,
+                folded=2,
+                cuts_depth=stage.cuts_depth,
+            )
+        )
 
     def _contract(self, stage: stages.Contract) -> None:
         extents = (*stage.shape, stage.depth)

@@ -132,10 +132,11 @@ class Routine:
                 problem, *integers(*task), matrix(out), address(statistics), address(workspace)
             )
         saved = laid_out(out, "rows" if case.layout == "one row" else case.layout)
-        self.library.attention_backward(
-            *(problem, matrix(saved), matrix(grad_out), address(statistics)),
-            *(*map(matrix, grads), int(case.accumulate), address(workspace)),
-        )
+        for task, adds in [((cut, case.queries), case.accumulate), ((0, cut), True)]:
+            self.library.attention_backward(
+                *(problem, *integers(*task), matrix(saved), matrix(grad_out), address(statistics)),
+                *(*map(matrix, grads), int(adds), address(workspace)),
+            )
 
         for result, wanted in zip(results, expected, strict=True):
             torch.testing.assert_close(

@@ -13,6 +13,7 @@ from torchweft.compat import private
 from torchweft.core.errors import Untraceable, WeftError
 
 aten = torch.ops.aten
+_GROUPED_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _RESAMPLERS = """
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa upsample_nearest1d upsample_nearest2d
@@ -38,6 +39,20 @@ def _like_input(grad: Tensor, x: Tensor, *rest: Any, **named: Any) -> Tensor:
     return _like(x, x.shape)
 
 
+def _grouped_product(a: Tensor, b: Tensor, ends: Any = None, *rest: Any, **named: Any) -> Tensor:
+    """PyTorch's own takes only bfloat16. Eager starts each row at a multiple of 16 bytes."""
+    groups = [x.shape[0] for x in (a, b) if x.dim() == 3]
+    is_plain = a.is_cpu and a.dtype is b.dtype and all(x is None for x in (*rest, *named.values()))
+    has_ends = ends is not None and ends.dtype is torch.int32 and ends.dim() == 1
+    if not (
+        is_plain and has_ends and groups in ([], [ends.shape[0]]) and a.dtype in _GROUPED_TYPES
+    ):
+        return aten._grouped_mm.default(a, b, ends, *rest, **named)
+    shape, unit = [*ends.shape[: not groups], a.shape[-2], b.shape[-1]], 16 // a.itemsize
+    row = (shape[-1] + unit - 1) // unit * unit
+    return a.new_empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :])
+
+
 # PyTorch's own are missing, fail on symbolic sizes, or trace the whole computation.
 _OURS: dict[Any, Callable[..., Tensor]] = {
     getattr(aten, name + suffix).default: function
@@ -52,6 +67,7 @@ _OURS: dict[Any, Callable[..., Tensor]] = {
     ),
     _like_input,
 )
+_OURS[aten._grouped_mm.default] = _grouped_product
 _OURS[aten._functional_assert_async.msg] = lambda holds, message, x: torch.empty_like(x)
 
 

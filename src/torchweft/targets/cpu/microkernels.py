@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchweft.ir.dtypes import DType
 from torchweft.ir.index import Axis, Index
 from torchweft.ir.loops import Nest
 from torchweft.ir.machine import Machine, TileLimits
-from torchweft.ir.microkernels import PANEL, Attention, Blocking, Matmul, Pack
+from torchweft.ir.microkernels import PANEL, Attention, Blocking, GroupedMatmul, Matmul, Pack
 from torchweft.ir.mixed_radix import Digit, mixed_radix_digits
 from torchweft.ir.stages import ATTENTION_AXES
 from torchweft.targets.cpu.signature import NestFunction, Signature, block
@@ -49,6 +50,22 @@ def _digits(nest: Nest, place: ex.Load, position: int) -> list[Digit]:
     return digits
 
 
+def _matrix(nest: Nest, signature: Signature, show: Any, place: Any, *positions: int) -> str:
+    """The address of an operand at the counters' values, and its strides along some loops."""
+    pointer, offset = signature.pointer(place)
+    strides = [show(_stride(nest, place, position)) for position in positions]
+    return ", ".join([f"{pointer} + ({show(offset)})", *strides])
+
+
+def _by_batch(rows: str, body: list[str]) -> list[str]:
+    """Runs `body` for the `count` rows from row `i1` that the tile has of each batch `i0`."""
+    head = [
+        f"const i64 i0 = row / ({rows}), i1 = row % ({rows}), i2 = 0;",
+        f"count = least(tile->end - row, {rows} - i1);",
+    ]
+    return block("for (i64 row = tile->begin, count; row < tile->end; row += count)", head + body)
+
+
 def write_matmul(nest: Matmul) -> NestFunction:
     signature = Signature()
     show = ValueWriter(nest, signature).index
@@ -58,12 +75,7 @@ def write_matmul(nest: Matmul) -> NestFunction:
     _, rows, columns, depth = map(show, nest.extents)
     walks = {n: _digits(nest, left, n) for n in (1, 3)}
     is_walked = any(len(digits) > 1 for digits in walks.values())
-
-    def matrix(place: ex.Expr, *positions: int) -> str:
-        assert isinstance(place, ex.Load)
-        pointer, offset = signature.pointer(place)
-        strides = [show(_stride(nest, place, position)) for position in positions]
-        return ", ".join([f"{pointer} + ({show(offset)})", *strides])
+    matrix = partial(_matrix, nest, signature, show)
 
     def walked(place: ex.Load) -> str:
         pointer, offset = signature.pointer(place)
@@ -95,14 +107,48 @@ def write_matmul(nest: Matmul) -> NestFunction:
             gemm(height, width, depth),
         ]
     else:
-        body = block(
-            "for (i64 row = tile->begin, count; row < tile->end; row += count)",
+        body = _by_batch(rows, ["const i64 i3 = 0;", gemm("count", columns, depth)])
+    return signature.function(body)
+
+
+def write_grouped_matmul(nest: GroupedMatmul) -> NestFunction:
+    """Eager takes each group as a Python slice. Rows that no group has become zeros."""
+    signature = Signature()
+    show = ValueWriter(nest, signature).index
+    (fold,) = nest.stores
+    left, right, ends = fold.value.args
+    _, rows, columns, depth, groups = map(show, nest.extents)
+    matrix = partial(_matrix, nest, signature, show)
+
+    def gemm(m: str, k: str) -> str:
+        operands = f"{matrix(left, 1, 3)}, {matrix(right, 3, 2)}, {matrix(fold.target, 1)}"
+        return f"gemm_{fold.target.dtype}({m}, {columns}, {k}, {operands}, 0, tile->workspace);"
+
+    length = depth if nest.cuts_depth else rows
+    advance = f"start = end, end = slice_end(*({matrix(ends)}), {length});"
+    if nest.cuts_depth:
+        body = _by_batch(
+            rows,
             [
-                f"const i64 i0 = row / ({rows}), i1 = row % ({rows}), i2 = 0, i3 = 0;",
-                f"count = least(tile->end - row, {rows} - i1);",
-                gemm("count", columns, depth),
+                "i64 start = 0, end = 0;",
+                *block("for (i64 i4 = 0; i4 <= i0; i4++)", [advance]),
+                "const i64 i3 = start;",
+                gemm("count", "greatest(end - start, 0)"),
             ],
         )
+    else:
+        each = [
+            advance,
+            "i1 = greatest(start, tile->begin), done = greatest(done, end);",
+            f"if (i1 < least(end, tile->end)) {gemm('least(end, tile->end) - i1', depth)}",
+        ]
+        body = [
+            "const i64 i2 = 0, i3 = 0;",
+            "i64 i1, i4, start = 0, end = 0, done = tile->begin;",
+            *block(f"for (i4 = 0; i4 < {groups}; i4++)", each),
+            "i1 = done, i4 = 0;",
+            f"if (i1 < tile->end) {gemm('tile->end - i1', '0')}",
+        ]
     return signature.function(body)
 
 
@@ -124,11 +170,10 @@ def write_attention(nest: Attention) -> NestFunction:
     show, settings = ValueWriter(nest, signature).index, nest.settings
     accesses = (*(store.target for store in nest.stores), *nest.stores[0].value.args)
     places: dict[str, Any] = dict(zip(nest.roles, accesses, strict=True))
-    _, heads, group, queries, keys, depth, value_depth, _ = map(show, nest.extents)
+    _, heads, group, queries, keys, depth, value_depth, _, parts = map(show, nest.extents)
 
     def address(role: str) -> str:
-        pointer, offset = signature.pointer(places[role])
-        return f"{pointer} + ({show(offset)})"
+        return _matrix(nest, signature, show, places[role])
 
     def matrix(role: str) -> str:
         if role not in places:
@@ -149,20 +194,25 @@ def write_attention(nest: Attention) -> NestFunction:
     if "grad_q" in places:
         gradients = ", ".join(map(matrix, ("grad_q", "grad_k", "grad_v")))
         saved = f"{matrix('out')}, {matrix('grad_out')}, {address('statistics')}"
-        call, per_row = (
-            f"attention_backward(&a, {saved}, {gradients}, i2 > 0, tile->workspace);",
-            group,
-        )
+        call = f"backward(&a, first, last, {saved}, {gradients}, i2 > 0 || half,"
     else:
-        results = f"{matrix('out')}, {address('statistics')}"
-        call, per_row = f"attention_forward(&a, 0, {queries}, {results}, tile->workspace);", "1"
+        call = f"forward(&a, first, last, {matrix('out')}, {address('statistics')},"
+    per_row = group if "grad_q" in places else "1"
+    halves, chunk = (1, queries) if nest.extents[8] == 1 else (2, show(nest.chunk))
+    each_half = [
+        f"const i64 first = (half ? 2 * {parts} - 1 - i8 : i8) * ({chunk});",
+        f"const i64 last = least(first + {chunk}, {queries});",
+        f"attention_{call} tile->workspace);",
+    ]
     body = [
+        f"const i64 row = step / ({per_row}), i8 = row % {parts};",
+        f"const i64 head = row / {parts} * ({per_row}) + step % ({per_row});",
         f"const i64 i0 = head / ({group}) / ({heads}), i1 = head / ({group}) % ({heads});",
         f"const i64 i2 = head % ({group}), i3 = 0, i4 = 0, i5 = 0, i6 = 0, i7 = 0;",
         *block("const Attention a =", problem, ";"),
-        call,
+        *block(f"for (int half = 0; half < {halves}; half++)", each_half),
     ]
-    loop = f"for (i64 head = tile->begin * ({per_row}); head < tile->end * ({per_row}); head++)"
+    loop = f"for (i64 step = tile->begin * ({per_row}); step < tile->end * ({per_row}); step++)"
     return signature.function(block(loop, body))
 
 
@@ -181,9 +231,16 @@ def _matmul_limits(nest: Matmul, machine: Machine) -> TileLimits:
     )
 
 
+def _grouped_limits(nest: GroupedMatmul, machine: Machine) -> TileLimits:
+    """A group that two tiles share has its right operand packed by both."""
+    rows = 0 if nest.cuts_depth else 4 * ix.hint(nest.extents[1]) // ix.hint(nest.extents[4])
+    least = max(rows, 4 * _PRODUCT_ROWS)
+    return TileLimits(least, row_multiple=_PRODUCT_ROWS, cache_bytes=machine.l2_bytes // 4)
+
+
 def _attention_cycles(nest: Attention) -> float:
-    """Its two depths and its statistics are not nested loops."""
-    return len(nest.stores) * _CYCLES_PER_MULTIPLY_ADD / ix.hint(ix.product(nest.extents[-2:]))
+    """Its two depths, its statistics and its parts are not nested loops."""
+    return len(nest.stores) * _CYCLES_PER_MULTIPLY_ADD / ix.hint(ix.product(nest.extents[6:]))
 
 
 ROUTINES: Mapping[type[Any], Routine] = MappingProxyType(
@@ -193,6 +250,15 @@ ROUTINES: Mapping[type[Any], Routine] = MappingProxyType(
             units=_gemm_units,
             cycles_per_vector=lambda nest: _CYCLES_PER_MULTIPLY_ADD,
             tile_limits=_matmul_limits,
+            workspace_l2s=2,
+        ),
+        GroupedMatmul: Routine(
+            write=write_grouped_matmul,
+            units=_gemm_units,
+            cycles_per_vector=lambda nest: (
+                _CYCLES_PER_MULTIPLY_ADD / ix.hint(nest.extents[0] * nest.extents[4])
+            ),
+            tile_limits=_grouped_limits,
             workspace_l2s=2,
         ),
         Pack: Routine(write=write_pack, units=_gemm_units, cycles_per_vector=lambda nest: 2),

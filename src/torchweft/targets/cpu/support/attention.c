@@ -152,11 +152,11 @@ INLINE b8v dropped(const Attention *a, i64 i, i64 j) {
 }
 
 // Libraries often spell causality as a bias. Any other bias is told apart within a few loads.
-static Attention with_causality_found(const Attention *a) {
+static Attention with_causality_found(const Attention *a, i64 first, i64 last) {
     Attention found = *a;
     if (a->is_causal || !a->bias.data || !a->bias.column) return found;
     f32v unseen = splat_f32(-__builtin_inff());
-    for (i64 i = 0; i < a->queries; i++)
+    for (i64 i = first; i < last; i++)
         for (i64 j = i + 1; j < a->keys; j += LANES) {
             int count = MIN(a->keys - j, LANES);
             f32v bias = load_part_f32(at(a->bias, i, j), 0, count);
@@ -215,7 +215,7 @@ INLINE void forward_tile(const Attention *a, Span span, Matrix out, Statistics *
 
 void attention_forward(const Attention *given, i64 first, i64 last, Matrix out, f32 *floats,
                        void *workspace) {
-    Attention found = with_causality_found(given), *a = &found;
+    Attention found = with_causality_found(given, first, last), *a = &found;
     Statistics *statistics = (Statistics *)floats;
     f32 boost = 1 / (1 - a->drop), if_empty = a->is_safe ? 0 : __builtin_nanf("");
     for (i64 top = first; top < last; top += QUERIES) {
@@ -266,16 +266,16 @@ OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix 
     }
 }
 
-void attention_backward(const Attention *given, Matrix out, Matrix grad_out, const f32 *statistics,
-                        Matrix grad_q, Matrix grad_k, Matrix grad_v, int accumulate,
-                        void *workspace) {
-    Attention found = with_causality_found(given), *a = &found;
+void attention_backward(const Attention *given, i64 first, i64 last, Matrix out, Matrix grad_out,
+                        const f32 *statistics, Matrix grad_q, Matrix grad_k, Matrix grad_v,
+                        int accumulate, void *workspace) {
+    Attention found = with_causality_found(given, first, last), *a = &found;
     for (i64 j = 0; j < a->keys && !accumulate; j++) {
         __builtin_memset(at(grad_k, j, 0), 0, a->depth * sizeof(f32));
         __builtin_memset(at(grad_v, j, 0), 0, a->value_depth * sizeof(f32));
     }
-    for (i64 top = 0; top < a->queries; top += QUERIES) {
-        i64 bottom = MIN(top + QUERIES, a->queries);
+    for (i64 top = first; top < last; top += QUERIES) {
+        i64 bottom = MIN(top + QUERIES, last);
         Span band = {top, bottom, 0, seen_end(a, bottom - 1, a->keys)};
         // Softmax subtracts from each gradient its mean over the row, weighted by probability.
         f32 means[QUERIES];

@@ -27,8 +27,9 @@ typedef struct {
 void attention_forward(const Attention *a, int64_t first, int64_t last, AttentionMatrix out,
                        float *statistics, void *workspace);
 
-// The three gradients have column 1. grad_q is overwritten, and so are grad_k and grad_v unless
-// `accumulate` asks to add to them.
-void attention_backward(const Attention *a, AttentionMatrix out, AttentionMatrix grad_out,
-                        const float *statistics, AttentionMatrix grad_q, AttentionMatrix grad_k,
-                        AttentionMatrix grad_v, int accumulate, void *workspace);
+// Likewise for the three gradients, which have column 1. Those queries' rows of grad_q are
+// overwritten, and so is all of grad_k and grad_v unless `accumulate` asks to add to them.
+void attention_backward(const Attention *a, int64_t first, int64_t last, AttentionMatrix out,
+                        AttentionMatrix grad_out, const float *statistics, AttentionMatrix grad_q,
+                        AttentionMatrix grad_k, AttentionMatrix grad_v, int accumulate,
+                        void *workspace);

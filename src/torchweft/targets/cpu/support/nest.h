@@ -11,6 +11,9 @@
 INLINE i64 least(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
 INLINE int is_within(i64 index, i64 extent) { return (u64)index < (u64)extent; }
+INLINE i64 slice_end(i64 end, i64 extent) {
+    return end < 0 ? greatest(end + extent, 0) : least(end, extent);
+}
 INLINE int nearest_lane(i64 lane) { return least(greatest(lane, 0), LANES); }
 
 // Divisors are sizes. One is zero only where the loops that need the result are empty.
