@@ -21,6 +21,7 @@ from torchweft.graph.absent import without_absent_tangents
 from torchweft.graph.attention import fuse_attention
 from torchweft.graph.complex import split_complex
 from torchweft.graph.failures import reports_failures
+from torchweft.graph.hoisting import hoist_from_loops
 from torchweft.graph.partition import Partition, partition
 from torchweft.graph.products import merge_products
 from torchweft.graph.rematerialise import rematerialise
@@ -38,6 +39,7 @@ from torchweft.schedule.bufferise import bufferise
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.devices import assign_to_devices
 from torchweft.schedule.fusion import fuse
+from torchweft.schedule.loop_bodies import schedule_loops
 from torchweft.schedule.merging import merge_nests
 from torchweft.schedule.summary import summarise
 from torchweft.schedule.tiles import tile
@@ -109,7 +111,7 @@ def compile(
 ) -> Plan:
     """`record` gets a trace of each pass, and the loop program that the plan was made from."""
     machines = targets.machine
-    graph_passes: list[Pass] = [simplify, split_complex, merge_products]
+    graph_passes: list[Pass] = [simplify, hoist_from_loops, split_complex, merge_products]
     lowering = partial(
         lower,
         sizes=sizes,
@@ -124,6 +126,7 @@ def compile(
         partial(fuse, machines=machines),
         merge_nests,
         partial(tile, machines=machines),
+        partial(schedule_loops, machines=machines),
     ]
 
     record.trace("capture", partial(show_graph, graph))

@@ -1,11 +1,16 @@
 """nn.LSTM, nn.GRU and nn.RNN."""
 
+import copy
+
 import pytest
 import torch
-from against_eager import compare, gradients, leaf
+from against_eager import assert_same, compare, gradients, leaf, within
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+import torchweft
 
 
 def training(make, *shapes):
@@ -29,7 +34,7 @@ def training(make, *shapes):
         (lambda: nn.RNN(4, 5, 2, nonlinearity="relu", bidirectional=True), (2, 3, 4)),
     ],
 )
-def test_a_short_sequence_is_unrolled_and_trains(make, shape):
+def test_each_kind_of_layer_trains(make, shape):
     assert compare(training(make, shape), eager_random=True).kernels
     assert not torch._dynamo.config.allow_rnn
 
@@ -43,10 +48,102 @@ class Tagger(nn.Module):
         return self.head(self.layer(x.sin())[0]).tanh()
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.RNN])
-def test_a_long_sequence_runs_in_pytorch_between_compiled_neighbours(kind):
-    report = compare(training(lambda: Tagger(kind), (2, 70, 4), (3, 2, 4)))
-    assert [entry for entry in report.fallbacks if "long" in entry]
+def test_a_long_sequence_is_compiled_with_its_neighbours():
+    assert not compare(training(lambda: Tagger(nn.LSTM), (2, 70, 4))).fallbacks
+
+
+def every_result(layer, x):
+    return tree_leaves(layer(x))
+
+
+def trains_like_eager(layer, shapes, use=every_result, tolerance=1e-4, **options):
+    """Returns the compiled step."""
+
+    def step(layer, x):
+        layer.zero_grad()
+        outputs = use(layer, x)
+        sum(y.sin().sum() for y in outputs).backward()
+        return [y.detach() for y in outputs]
+
+    twin = copy.deepcopy(layer)
+    compiled = torchweft.compile_step(lambda x: step(layer, x), layer, **options)
+    for shape in shapes:
+        x = torch.randn(shape, dtype=next(layer.parameters()).dtype)
+        found, expected = compiled(x), step(twin, x)
+        for results, module in (found, layer), (expected, twin):
+            results += [weight.grad for weight in module.parameters()]
+        assert_same(found, expected, **within(tolerance))
+    assert not torchweft.explain(compiled).fallbacks
+    return compiled
+
+
+def loop_count(step):
+    traces = (str(x) for x in torchweft.last_traces(step) if x.name == "schedule_loops")
+    return sum(text.count("for trip <") for text in traces)
+
+
+def test_a_new_length_or_batch_costs_no_compilation():
+    shapes = [(3, 7, 4), (3, 7, 4), (5, 2, 4), (2, 90, 4), (50, 3, 4)]
+    step = trains_like_eager(nn.LSTM(4, 6, batch_first=True), shapes, dynamic=True)
+    assert (torchweft.explain(step).compilations, loop_count(step)) == (1, 2)
+    assert torchweft.check(step, torch.randn(3, 7, 4)).ok
+
+
+def under_autocast(layer, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return [y.float() for y in every_result(layer, x)]
+
+
+def second_derivative(layer, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(layer(x)[0].square().sum(), x, create_graph=True)
+
+
+def with_frozen_state_weight(layer):
+    layer.weight_hh_l0.requires_grad_(False)
+    return layer
+
+
+USES = {
+    "only the lower layer": (lambda: nn.LSTM(4, 5, 2), lambda m, x: [m(x)[1][0][0]], 1e-4),
+    "float64": (lambda: nn.LSTM(4, 5, proj_size=2).double(), every_result, 1e-12),
+    "several kernels a trip": (lambda: nn.GRU(4, 600), every_result, 1e-4),
+    "frozen": (lambda: with_frozen_state_weight(nn.GRU(4, 5)), every_result, 1e-4),
+    "second derivative": (lambda: nn.GRU(4, 5), second_derivative, 1e-4),
+    "autocast": (lambda: nn.RNN(4, 5), under_autocast, 0.1),
+    "written": (lambda: nn.RNN(4, 5), lambda m, x: [m(x)[0].relu_()], 1e-4),
+    "checkpoint": (
+        lambda: nn.RNN(4, 5),
+        lambda m, x: [checkpoint(m, x, use_reentrant=False)[0]],
+        1e-4,
+    ),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", USES)
+def test_a_loop_serves_each_use(name):
+    make, use, tolerance = USES[name]
+    assert loop_count(trains_like_eager(make(), [(4, 3, 4)] * 3, use, tolerance))
+
+
+@pytest.mark.long
+def test_a_saved_step_keeps_its_loops(tmp_path):
+    layer, batches = nn.GRU(4, 5, bidirectional=True), torch.randn(4, 80, 3, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+
+    def train(x):
+        optimizer.zero_grad()
+        (loss := layer(x)[0].square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    step = torchweft.compile_step(train, layer, optimizer)
+    step(batches[0]), step(batches[1])
+    step.save(tmp_path / "step")
+    loaded = torchweft.load_step(tmp_path / "step")
+    assert_same([*map(loaded, batches)], [*map(step, batches)], rtol=0, atol=0)
+    assert len((tmp_path / "step" / "source" / "stages.c").read_text()) < 40_000
 
 
 def test_the_plain_backend_where_dynamo_allows_it():

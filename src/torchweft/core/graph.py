@@ -10,13 +10,16 @@ The functions below are the operators that Weft adds to ATen; their bodies are w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node, map_arg
+from torch.fx.node import map_aggregate
 
 from torchweft.compat.attributes import is_zero_tensor
 from torchweft.compat.private import OpOverload
@@ -45,6 +48,12 @@ class TensorType:
     def at(self, values: Values) -> TensorType:
         """With a value for each symbol."""
         shape, strides = evaluator((self.shape, self.strides))(values)
+        return TensorType(shape, strides, self.dtype, self.device)
+
+    def contiguous(self, *shape: Any) -> TensorType:
+        """In row-major order, and with another shape if one is given."""
+        shape = shape or self.shape
+        strides = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
         return TensorType(shape, strides, self.dtype, self.device)
 
     def __str__(self) -> str:
@@ -153,6 +162,26 @@ def attention_backward(grad: Tensor, out: Tensor, statistics: Tensor, *operands:
     raise NotImplementedError("only generated code has the seed")
 
 
+class Body:
+    """One trip of a `scan`.
+
+    The graph takes the carries, one slice of each sequence, and the invariants. It returns the next
+    carries, then `stacked` values to stack over the trips, and then values to sum over them.
+    """
+
+    def __init__(self, graph: Graph, stacked: int, is_reversed: bool) -> None:
+        self.graph, self.stacked, self.is_reversed = graph, stacked, is_reversed
+
+    def __repr__(self) -> str:
+        order = ", from the last trip" * self.is_reversed
+        return f"# Stacks {self.stacked} of its results{order}.\n{show_graph(self.graph)}"
+
+
+def scan(body: Body, trips: int, carries: Any, sequences: Any, invariants: Any) -> Any:
+    """The last carries, the stacks and the sums. A reversed scan starts from the last slices."""
+    raise NotImplementedError("only the caller has the values of the body's symbols")
+
+
 def operator_of(node: Node) -> Any:
     return node.args[1] if node.target is ordered else node.target
 
@@ -212,6 +241,47 @@ def copy_graph(graph: Graph) -> Graph:
     return copy
 
 
+def needed_for(results: Iterable[Node], given: Container[Node] = ()) -> set[Node]:
+    """The results and all that they are computed from, as far back as what is given."""
+    found: set[Node] = set()
+    pending = list(results)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += () if node in given else node.all_input_nodes
+    return found
+
+
+def subgraph(inputs: Sequence[Node], results: Sequence[Node | None]) -> Graph:
+    """A new graph that computes some nodes of a graph from others."""
+    graph = Graph()
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta = dict(node.meta) if node.op == "placeholder" else {"type": node.meta["type"]}
+    for node in sorted(needed_for(filter(None, results), copies) - copies.keys()):
+        assert node.op != "placeholder", f"{node} is needed but not given"
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([result and copies[result] for result in results])
+    return graph
+
+
+def map_numbers(graph: Graph, function: Callable[[Any], Any]) -> None:
+    """Replaces each symbolic number among the arguments and the types."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            shape, strides = map_aggregate((value.shape, value.strides), mapped)
+            return replace(value, shape=shape, strides=strides)
+        if not isinstance(value, sympy.Basic):
+            return value
+        number = function(value)
+        return int(number) if isinstance(number, sympy.Integer) else number
+
+    for node in graph.nodes:
+        node.args, node.kwargs = map_aggregate((node.args, node.kwargs), mapped)
+        node.meta["type"] = map_aggregate(node.meta.get("type"), mapped)
+
+
 class _Name(str):
     def __repr__(self) -> str:
         return str(self)
@@ -236,6 +306,9 @@ def _show_nodes(graph: Graph) -> Iterator[str]:
             name = operator_name(node)
             if node.target is ordered:
                 name, args = "ordered", (args[0], _Name(name), *args[2:])
+            elif node.target is scan:
+                yield from repr(args[0]).splitlines()
+                args = _Name("graph"), *args[1:]
             listed = ", ".join([*map(repr, args), *(f"{k}={v!r}" for k, v in kwargs.items())])
             yield f"{node.name}: {_show_type(node.meta['type'])} = {name}({listed})"
 

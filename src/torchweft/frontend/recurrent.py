@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled into products and pointwise operators.
+"""Recurrent layers, as a scan over products and pointwise operators.
 
 PyTorch's own decompositions leave out the dropout between layers, and pick an operator with no
 gradient when only the weights need one.
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torchweft.core.errors import Untraceable
+from torchweft.frontend.tracing.loops import Operands, Scan
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -59,32 +60,34 @@ def step_count(args: Sequence[Any]) -> Any:
     """How many times a call runs its cell, or None where that depends on data."""
     if _is_packed(args):
         return None
-    x, _, _, _, layers, _, _, is_bidirectional, batch_first = args
-    return x.shape[int(batch_first)] * layers * (1 + is_bidirectional)
+    x, _, _, _, depth, _, _, is_bidirectional, batch_first = args
+    return x.shape[int(batch_first)] * depth * (1 + is_bidirectional)
 
 
 def _is_packed(args: Sequence[Any]) -> bool:
     return isinstance(args[3], list | tuple)
 
 
-def unrolled(cell: Cell, dropout: Callable[..., Tensor], *args: Any) -> tuple[Tensor, ...]:
+def layers(
+    cell: Cell, scan: Scan, dropout: Callable[..., Tensor], *args: Any
+) -> tuple[Tensor, ...]:
     if _is_packed(args):
         raise Untraceable("the lengths of a packed sequence depend on data")
-    x, first, weights, has_biases, layers, p, is_training, is_bidirectional, batch_first = args
+    x, first, weights, has_biases, depth, p, is_training, is_bidirectional, batch_first = args
     first = [first] if isinstance(first, Tensor) else first
     directions = 1 + is_bidirectional
-    count = len(weights) // (layers * directions)
+    count = len(weights) // (depth * directions)
     x = x.transpose(0, 1) if batch_first else x
-    if len(x) == 0:
+    if x.shape[0] == 0:
         raise Untraceable("a sequence is empty")
     last: list[State] = []
-    for layer in range(layers):
+    for layer in range(depth):
         x = dropout(x, p, is_training) if layer else x
         outputs = []
         for n in range(layer * directions, (layer + 1) * directions):
             own = list(weights[n * count : (n + 1) * count])
             own[2:2] = [] if has_biases else [None, None]
-            output, state = _sweep(cell, x, [s[n] for s in first], own, bool(n % directions))
+            output, state = _sweep(cell, scan, x, [s[n] for s in first], own, bool(n % directions))
             outputs.append(output)
             last.append(state)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
@@ -92,13 +95,20 @@ def unrolled(cell: Cell, dropout: Callable[..., Tensor], *args: Any) -> tuple[Te
 
 
 def _sweep(
-    cell: Cell, x: Tensor, state: State, weights: Sequence[Any], is_reversed: bool
+    cell: Cell, scan: Scan, x: Tensor, first: State, weights: Sequence[Any], is_reversed: bool
 ) -> tuple[Tensor, State]:
     input_weight, state_weight, input_bias, state_bias, *projection = weights
-    order, outputs = -1 if is_reversed else 1, []
-    for from_input in linear(x, input_weight, input_bias).unbind()[::order]:
-        state = cell(from_input, linear(state[0], state_weight, state_bias), state)
+
+    def step(state: State, slices: State, weights: State) -> tuple[State, State]:
+        bias = None if state_bias is None else weights[-1]
+        state = cell(slices[0], linear(state[0], weights[0], bias), state)
         if projection:
-            state = linear(state[0], *projection), state[1]
-        outputs.append(state[0])
-    return torch.stack(outputs[::order]), state
+            state = linear(state[0], weights[1]), state[1]
+        return state, state[:1]
+
+    from_input = linear(x, input_weight, input_bias)
+    if projection or cell not in (_lstm, _gru):  # Under autocast a product decides its type.
+        first = first[0].to(from_input.dtype), *first[1:]
+    invariants = [x for x in (state_weight, *projection, state_bias) if x is not None]
+    last, (output,) = scan(step, x.shape[0], Operands(first, [from_input], invariants), is_reversed)
+    return output, last

@@ -69,6 +69,16 @@ class Axis(Atom):
         return f"i{self.position}"
 
 
+@dataclass(frozen=True, eq=False)
+class Trip(Atom):
+    """The counter of a loop around whole kernels. Each such loop has its own."""
+
+    extent: Size
+
+    def __str__(self) -> str:
+        return "trip"
+
+
 @dataclass(frozen=True)
 class _Operation(Atom):
     inner: Index

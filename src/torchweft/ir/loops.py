@@ -204,6 +204,13 @@ class Kernel:
     scratch: tuple[Buffer, ...]
     stretch: tuple[float, float] = 1, 1
     """Tuning's factors on the height and the width that the cost model gives its tiles."""
+    trip: ix.Trip | None = None
+    """Neighbours with the same counter are a loop's body. If the body is one kernel, each tile
+    makes all the trips by itself."""
+
+    @property
+    def trips(self) -> Size:
+        return self.trip.extent if self.trip else 1
 
     @property
     def device(self) -> str:
@@ -255,7 +262,56 @@ class Extern:
         return [view.buffer for view in self.operands + self.results]
 
 
-Step = Nest | Kernel | Extern
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A region that is scheduled on its own, and whose kernels then take its place.
+
+    The body overwrites those of its inputs that are carries. A window is a buffer of the body that
+    stands for another part of an outer buffer on each trip, so the body's nests are analysed as if
+    they ran once.
+    """
+
+    trip: ix.Trip
+    body: Program
+    windows: Mapping[Buffer, Load]
+    """Where each starts."""
+
+    @property
+    def device(self) -> str:
+        return self.body.steps[0].device
+
+    @property
+    def can_fault(self) -> bool:
+        return any(step.can_fault for step in self.body.steps)
+
+    @cached_property
+    def read(self) -> set[Buffer]:
+        return {self._outer(buffer) for step in self.body.steps for buffer in step.read}
+
+    @cached_property
+    def written(self) -> set[Buffer]:
+        return {self._outer(buffer) for step in self.body.steps for buffer in step.written}
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return [*dict.fromkeys(self._outer(b) for step in self.body.steps for b in step.buffers)]
+
+    def _outer(self, buffer: Buffer) -> Buffer:
+        return self.windows[buffer].buffer if buffer in self.windows else buffer
+
+    def rewritten(self, rewrite: Rewriter) -> Loop:
+        def moved(place: Load) -> Any:
+            return rewrite(place)
+
+        inputs = (
+            replace(view, buffer=moved(load(view.buffer, 0)).buffer) for view in self.body.inputs
+        )
+        steps = (nest.rewritten(rewrite) for nest in self.body.steps)
+        body = replace(self.body, inputs=tuple(inputs), steps=tuple(steps))
+        return Loop(self.trip, body, {name: moved(at) for name, at in self.windows.items()})
+
+
+Step = Nest | Kernel | Extern | Loop
 
 
 @dataclass(frozen=True, eq=False)

@@ -50,6 +50,8 @@ class Machine(ABC):
     """Those that it implements."""
     is_accelerator: ClassVar[bool] = False
     """Whether it runs beside the host, which uploads its operands and waits for its results."""
+    runs_loops: ClassVar[bool] = False
+    """Whether it can repeat a run of kernels by itself. If not, a recurrence is unrolled."""
     tiles_every_loop: ClassVar[bool] = False
     """Whether it joins a nest's parallel loops by itself, and cuts tiles from them all."""
     scatters_atomically: ClassVar[bool] = False

@@ -105,7 +105,7 @@ def _tells_tiles_apart(kernel: Kernel, nest: Nest, place: ex.Load) -> bool:
 def _variables(indices: Iterable[Index]) -> list[Atom]:
     """The loop counters, and the indices that are data, which may be anything in their range."""
     found = (atom for index in indices for atom in ix.atoms(index))
-    return list(dict.fromkeys(atom for atom in found if isinstance(atom, Axis | ex.Indirect)))
+    return [*dict.fromkeys(x for x in found if isinstance(x, Axis | ix.Trip | ex.Indirect))]
 
 
 def _independent_parts(

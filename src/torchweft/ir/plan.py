@@ -163,8 +163,8 @@ class Nest:
     """A function of the library. It takes an address for each of `pointers`, and then `sizes`."""
 
     function: str
-    pointers: tuple[tuple[int, Size], ...]
-    """Each is a buffer and an offset in elements."""
+    pointers: tuple[tuple[int, Size, Size], ...]
+    """Each is a buffer, an offset in elements, and how far that moves on each trip of a loop."""
     sizes: tuple[Size, ...]
     buffers: tuple[int, ...]
     partial: tuple[int, ...]
@@ -192,6 +192,9 @@ class Kernel:
     stretch: float
     blocks: Blocks | None
     """Set where tiles cut columns too."""
+    trips: Size = 1
+    body_length: int = 1
+    """How many kernels, from this one on, make up a trip. It is 0 for the later ones of those."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from torchweft.ir import expr as ex
@@ -67,11 +68,20 @@ def _declared(stage: stages.Stage) -> str:
     return f"{stage.name}: {stage.dtype or 'opaque'}[{_listed(stage.shape)}]"
 
 
+def _trips(loop: stages.Loop) -> str:
+    return f"{loop.shape[0]} trips{' in reverse' * loop.is_reversed}"
+
+
 def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
     if isinstance(stage, stages.Call):
         operands = _listed(operand.name for operand in stage.operands)
         results = _listed(map(_declared, stage.results)) or "_"
         yield f"{results} = call {stage.origin.operator}({operands})"
+        return
+    if isinstance(stage, stages.Loop):
+        operands = _listed(map(_Body(), stage.initial + stage.sequences + stage.invariants))
+        yield f"{_listed(map(_declared, stage.defines))} = loop({operands}) for {_trips(stage)}:"
+        yield from _indented(show_tensor_program(stage.body).splitlines())
         return
     body, rank = _Body(), len(stage.shape)
     match stage:
@@ -129,8 +139,18 @@ def _nest(nest: loops.Nest) -> Iterator[str]:
     yield from _indented(body.lines)
 
 
-def _step(step: loops.Nest | loops.Kernel | loops.Extern) -> Iterator[str]:
-    if isinstance(step, loops.Extern):
+def _steps(steps: Iterable[loops.Step]) -> Iterator[str]:
+    for trip, run in itertools.groupby(steps, lambda x: isinstance(x, loops.Kernel) and x.trip):
+        lines = [line for step in run for line in _step(step)]
+        yield from [f"for trip < {trip.extent}:", *_indented(lines)] if trip else lines
+
+
+def _step(step: loops.Step) -> Iterator[str]:
+    if isinstance(step, loops.Loop):
+        yield f"for trip < {step.trip.extent}:"
+        windows = (f"{name.name} = &{_Body()(start)}" for name, start in step.windows.items())
+        yield from _indented([*windows, *_steps(step.body.steps)])
+    elif isinstance(step, loops.Extern):
         operands = _listed(view.buffer.name for view in step.operands)
         results = _listed(map(_view, step.results)) or "_"
         yield f"{results} = call {step.call.origin.operator}({operands})"
@@ -144,6 +164,5 @@ def _step(step: loops.Nest | loops.Kernel | loops.Extern) -> Iterator[str]:
 
 
 def show_program(program: loops.Program) -> str:
-    lines = [line for step in program.steps for line in _step(step)]
-    lines.append(f"return {_listed(map(_view, program.outputs))}")
+    lines = [*_steps(program.steps), f"return {_listed(map(_view, program.outputs))}"]
     return "\n".join([f"def program({_listed(map(_view, program.inputs))}):", *_indented(lines)])

@@ -213,6 +213,34 @@ class Materialised(Map):
     needs_stored_operands = True
 
 
+@dataclass(frozen=True, eq=False)
+class Loop(Stage):
+    """Runs `body` once for each step of its one axis. It is read only through its results.
+
+    The body takes the carries, which it overwrites, then one slice of each sequence, and then the
+    invariants. It returns one slice of each stack. An operand counts its own dimensions.
+    """
+
+    body: TensorProgram
+    is_reversed: bool
+    initial: tuple[Expr, ...]
+    """What the carries start as."""
+    sequences: tuple[Expr, ...]
+    invariants: tuple[Expr, ...]
+    carries: tuple[InMemory, ...]
+    stacks: tuple[InMemory, ...]
+
+    needs_stored_operands = True
+
+    @property
+    def defines(self) -> list[Stage]:
+        return [*self.carries, *self.stacks]
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        operands = self.initial + self.sequences + self.invariants
+        return [(x, product(y.shape)) for x, y in zip(operands, self.body.inputs, strict=True)]
+
+
 class Transfer(Enum):
     UPLOAD = auto()
     DOWNLOAD = auto()

@@ -52,6 +52,8 @@ def verify_tensor_program(program: stages.TensorProgram) -> None:
                 _require(expr.stage in defined, step.origin, f"{expr.stage.name} is not defined")
                 same_rank = len(expr.indices) == len(expr.stage.shape)
                 _require(same_rank, step.origin, f"{expr.stage.name} is read at another rank")
+        if isinstance(step, stages.Loop):
+            verify_tensor_program(step.body)
         defined.update(step.defines)
     for output in program.outputs:
         _require(output in defined, output.origin, "an output is not defined")

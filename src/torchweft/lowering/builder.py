@@ -101,6 +101,12 @@ class Builder:
         self._numbers = itertools.count()
         self._host_scalars: dict[Any, stages.Stage] = {}
 
+    def nested(self) -> Builder:
+        """For the body of a loop, whose stages are its own."""
+        inner = Builder(self.sizes, self.machines)
+        inner.conditions, inner._numbers = self.conditions, self._numbers
+        return inner
+
     @property
     def machine(self) -> Machine:
         return self.machines(self.device)
@@ -120,7 +126,9 @@ class Builder:
         self.conditions.append(sympy.Ge(source(room), 0))
         return self.sizes.holds(self.conditions[-1])
 
-    def add(self, kind: type[S], shape: Sequence[Size], dtype: DType, *args: Any, **more: Any) -> S:
+    def add(
+        self, kind: type[S], shape: Sequence[Size], dtype: DType | None, *args: Any, **more: Any
+    ) -> S:
         more.setdefault("device", self.device)
         stage = kind(self.name(), self.origin, tuple(shape), dtype, *args, **more)
         self.steps.append(stage)

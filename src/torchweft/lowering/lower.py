@@ -19,12 +19,12 @@ from torchweft.compat.pytree import tree_flatten, tree_map_only, tree_unflatten
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST, has_target
 from torchweft.core.errors import Untraceable
-from torchweft.core.graph import TensorType, tensor_types
+from torchweft.core.graph import Body, TensorType, add_node, tensor_types
 from torchweft.ir import index as ix
 from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape
 from torchweft.ir.machine import Machines
-from torchweft.ir.stages import Call, InMemory, Materialised, Origin, TensorProgram
+from torchweft.ir.stages import Call, InMemory, Loop, Materialised, Origin, TensorProgram
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
 from torchweft.lowering.calls import is_traced_wrongly, operands_of, workspaces_of
 from torchweft.lowering.sizes import Sizes
@@ -43,9 +43,13 @@ def lower(
     graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape], machines: Machines
 ) -> TensorProgram:
     """`input_strides` overrides eager's for the inputs whose layout a forward chose."""
-    lowering = _Lowering(Builder(sizes, machines))
+    return _lower(graph, Builder(sizes, machines), saved, input_strides)
+
+
+def _lower(graph: Graph, b: Builder, saved: int, strides: Mapping[int, Shape]) -> TensorProgram:
+    lowering = _Lowering(b)
     inputs = tuple(
-        lowering.placeholder(node, input_strides.get(n))
+        lowering.placeholder(node, strides.get(n))
         for n, node in enumerate(aten_graph.placeholders(graph))
     )
     for node in graph.nodes:
@@ -56,8 +60,7 @@ def lower(
     outputs = tuple(
         lowering.materialised(node, keeps_strides=n < returned) for n, node in enumerate(results)
     )
-    steps, conditions = tuple(lowering.builder.steps), tuple(lowering.builder.conditions)
-    return TensorProgram(inputs, steps, outputs, saved, lowering.values(), conditions)
+    return TensorProgram(inputs, (*b.steps,), outputs, saved, lowering.values(), (*b.conditions,))
 
 
 def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -96,6 +99,21 @@ def _without_identity(value: Value) -> Value:
     return replace(value, stage=None) if isinstance(value.stage, InMemory) else value
 
 
+def _with_carries_written_back(body: Body, carries: int) -> Graph:
+    """The body of a scan as a function that overwrites its carries, and returns dense slices."""
+    graph = aten_graph.copy_graph(body.graph)
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        dense = [
+            add_node(graph, aten.clone.default, x, like=x, type=x.meta["type"].contiguous())
+            for x in aten_graph.outputs(graph)
+        ]
+        for carry, value in zip(aten_graph.placeholders(graph), dense[:carries], strict=False):
+            add_node(graph, aten_graph.write_back, carry, value, like=value)
+    output.args = (dense[carries:],)
+    return graph
+
+
 class _Lowering:
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
@@ -114,6 +132,8 @@ class _Lowering:
             self._lowered[node] = self._lowered[node.args[0]][node.args[1]]  # type: ignore[index]
         elif node.target is aten_graph.new_token:
             self._lowered[node] = None
+        elif node.target is aten_graph.scan:
+            self._lowered[node] = self._loop(node)
         else:
             try:
                 self._lowered[node] = self._generated(node)
@@ -191,6 +211,18 @@ class _Lowering:
         result = rule(b, *arguments)
         # A rule may hand back its operand, but the result is never that very tensor.
         return tree_map_only(Value, _without_identity, result)
+
+    def _loop(self, node: Node) -> list[Value]:
+        """The trace has made sure that its body has code, and a pass has removed its sums."""
+        args: Any = map_arg(node.args, self._operand)
+        b, (body, trips, *operands), count = self.builder, args, len(args[2])
+        program = _lower(_with_carries_written_back(body, count), b.nested(), 0, {})
+        assert not any(isinstance(step, Call) for step in program.steps), "a loop calls PyTorch"
+        results = [self._in_memory(kind, b.name()) for kind in node.meta["type"]]
+        reads = (tuple(x.at(*ix.axes(x.shape)) for x in group) for group in operands)
+        carries, stacks = tuple(results[:count]), tuple(results[count:])
+        b.add(Loop, [b.sizes.size(trips)], None, program, body.is_reversed, *reads, carries, stacks)
+        return [*map(Value.of, results)]
 
     def _operand(self, node: Node) -> Any:
         """On the device of the operator at hand."""

@@ -10,8 +10,13 @@ from torchweft.ir.microkernels import Blocking
 from torchweft.schedule.loop_order import step_of
 
 
-def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -> Blocking:
-    """Tiles of whole rows fuse with the most, but each of them reads all of the right operand."""
+def choose_blocking(
+    extents: Shape, left: Load, right: Load, machine: Machine, is_invariant: bool
+) -> Blocking:
+    """Tiles of whole rows fuse with the most, but each of them reads all of the right operand.
+
+    `is_invariant` says that the product is in a loop, and its right operand is made before that.
+    """
     _, rows, columns, depth = map(ix.hint, extents)
     if extents[0] != 1:
         return Blocking.ROWS
@@ -29,6 +34,8 @@ def choose_blocking(extents: Shape, left: Load, right: Load, machine: Machine) -
     right_bytes = depth * columns * width
     if right_bytes <= machine.l1_bytes and step_of(right.indices[0], 2) == 1:
         return Blocking.ROWS
+    if is_invariant and (right_bytes <= machine.l2_bytes // 2 or rows >= 6 * machine.threads):
+        return Blocking.PACKED_ROWS
     # Packing once pays when enough rows use the result.
     affordable = machine.l2_bytes * (2 if rows < 512 else 16)
     is_tall = rows >= 8 * max(columns, depth)

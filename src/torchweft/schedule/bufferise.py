@@ -13,7 +13,18 @@ from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Load
 from torchweft.ir.index import Axis, Index, Shape, Size
-from torchweft.ir.loops import Extern, Fold, Nest, Program, Running, Scatter, Store, View
+from torchweft.ir.loops import (
+    Extern,
+    Fold,
+    Loop,
+    Nest,
+    Program,
+    Running,
+    Scatter,
+    Step,
+    Store,
+    View,
+)
 from torchweft.ir.machine import Machine, Machines
 from torchweft.ir.microkernels import PANEL, Attention, Blocking, GroupedMatmul, Matmul, Pack
 from torchweft.ir.mixed_radix import mixed_radix_digits
@@ -27,13 +38,7 @@ from torchweft.schedule.loop_order import Role
 
 def bufferise(program: TensorProgram, machines: Machines) -> Program:
     bufferiser = _Bufferiser(program, machines)
-    inputs = tuple(map(bufferiser.in_memory, program.inputs))
-    for step in program.steps:
-        bufferiser.add(step)
-    outputs = tuple(bufferiser.views[output] for output in program.outputs)
-    steps = (*bufferiser.steps, *bufferiser.last_steps)
-    probes = partial(_probes, program, bufferiser.views)
-    return Program(inputs, steps, outputs, program.saved, probes)
+    return bufferiser.program(program, tuple(map(bufferiser.in_memory, program.inputs)))
 
 
 def _probes(program: TensorProgram, views: dict[Stage, View]) -> dict[Any, View]:
@@ -74,8 +79,10 @@ class _Bufferiser:
     """That of the stage at hand."""
 
     def __init__(self, program: TensorProgram, machines: Machines) -> None:
-        self.steps: list[Nest | Extern] = []
-        self.last_steps: list[Nest | Extern] = []
+        self.steps: list[Step] = []
+        self.last_steps: list[Step] = []
+        self._makers: dict[Buffer, _Bufferiser] = {}
+        """In a loop's body: for each invariant, the bufferiser outside the loop."""
         self.views: dict[Stage, View] = {}
         self._machines = machines
         self._demands = demands(program)
@@ -88,7 +95,14 @@ class _Bufferiser:
         self.views[stage] = View(buffer, stage.shape, stage.strides)
         return self.views[stage]
 
-    def add(self, step: Stage | stages.Call) -> None:
+    def program(self, program: TensorProgram, inputs: tuple[View, ...]) -> Program:
+        for step in program.steps:
+            self._add(step)
+        outputs = tuple(self.views[output] for output in program.outputs)
+        probes = partial(_probes, program, self.views)
+        return Program(inputs, (*self.steps, *self.last_steps), outputs, program.saved, probes)
+
+    def _add(self, step: Stage | stages.Call) -> None:
         if isinstance(step, stages.Call):
             operands = tuple(self.views[operand] for operand in step.operands)
             self.steps.append(Extern(step, operands, tuple(map(self.in_memory, step.results))))
@@ -258,6 +272,31 @@ class _Bufferiser:
         self.steps += self._fill(origin, view, value)
         return view.at(*ix.axes(shape))
 
+    def _view(self, origin: Origin, shape: Shape, expr: Expr) -> View:
+        everywhere = tuple(range(len(shape)))
+        place = self._operand(origin, shape, expr, everywhere)
+        return View(place.buffer, shape, *_strides_of(place, shape, everywhere))
+
+    def _loop(self, stage: stages.Loop) -> None:
+        trip, inner = ix.Trip(*stage.shape), _Bufferiser(stage.body, self._machines)
+        place = trip.extent - 1 - trip.index if stage.is_reversed else trip.index
+        inputs, windows = iter(stage.body.inputs), dict[Buffer, Load]()
+        for view, initial in zip(map(self.in_memory, stage.carries), stage.initial, strict=True):
+            self.steps += self._fill(stage.origin, view, self._resolved(initial))
+            inner.views[next(inputs)] = view
+        for sequence, part in zip(stage.sequences, inputs, strict=False):
+            whole = self._view(stage.origin, stage.shape + part.shape, sequence)
+            window = inner.in_memory(replace(part, strides=whole.strides[1:]))
+            inner.views[part] = window
+            windows[window.buffer] = whole.at(place, *[0] * len(part.shape))
+        for invariant, part in zip(stage.invariants, inputs, strict=True):
+            inner.views[part] = self._view(stage.origin, part.shape, invariant)
+            inner._makers[inner.views[part].buffer] = self
+        body = inner.program(stage.body, tuple(map(inner.views.__getitem__, stage.body.inputs)))
+        for stack, window in zip(stage.stacks, body.outputs, strict=True):
+            windows[window.buffer] = self.in_memory(stack).at(place, *[0] * len(window.shape))
+        self.steps.append(Loop(trip, body, windows))
+
     def _attend(self, stage: stages.Attend) -> None:
         operands = tuple(
             self._operand(
@@ -340,9 +379,10 @@ class _Bufferiser:
         if not _is_mixed_radix(left, extents, (1, 3)):
             left = self._operand(stage.origin, extents, stage.left, (1, 3))
         right = self._operand(stage.origin, extents, stage.right, (3, 2))
-        blocking = choose_blocking(extents, left, right, self._machine)
+        outside = self._makers.get(right.buffer)
+        blocking = choose_blocking(extents, left, right, self._machine, outside is not None)
         if blocking is Blocking.PACKED_ROWS:
-            right = self._pack(stage.origin, right, extents)
+            right = (outside or self)._pack(stage.origin, right, extents)
         view = self._allocate(stage, None, ix.dense_strides(stage.shape))
         result = ex.Folded(left.dtype, (), ())
         nest = Matmul(

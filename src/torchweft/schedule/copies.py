@@ -13,7 +13,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import Dependences
-from torchweft.ir.loops import Extern, Nest, Program, View
+from torchweft.ir.loops import Extern, Loop, Nest, Program, Step, View
 
 
 def remove_copies(program: Program) -> Program:
@@ -31,7 +31,7 @@ def remove_copies(program: Program) -> Program:
     )
 
 
-def _whole_copy(step: Nest | Extern) -> tuple[Buffer, Buffer] | None:
+def _whole_copy(step: Step) -> tuple[Buffer, Buffer] | None:
     """The source and the destination, if the step only copies every element to the same place."""
     if not isinstance(step, Nest) or not step.is_map or len(step.extents) != 1:
         return None
@@ -91,7 +91,8 @@ class _Elider:
         first = self._writes[new][0]
         if first <= self._last_risk or self._later(self._reads[old], first):
             return False
-        nest = self._steps[first]
+        if not isinstance(nest := self._steps[first], Nest):
+            return False
         places = {load.indices for load in nest.loads if self._name(load.buffer) is old}
         return not places or (nest.is_map and places == {nest.stores[0].target.indices})
 
@@ -107,7 +108,7 @@ class _Elider:
     def renamed_view(self, view: View) -> View:
         return replace(view, buffer=self._name(view.buffer))
 
-    def renamed(self, step: Nest | Extern) -> Nest | Extern:
+    def renamed(self, step: Nest | Extern | Loop) -> Step:
         if isinstance(step, Extern):
             return replace(step, operands=tuple(map(self.renamed_view, step.operands)))
         if not any(buffer in self._names for buffer in step.buffers):

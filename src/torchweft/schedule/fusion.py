@@ -15,7 +15,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import Dependences, Footprint, footprints, live_ranges
 from torchweft.ir.index import Size
-from torchweft.ir.loops import Extern, Kernel, Nest, Program
+from torchweft.ir.loops import Kernel, Nest, Program, Step
 from torchweft.ir.machine import Machine, Machines
 from torchweft.schedule.loop_splitting import with_columns
 
@@ -26,15 +26,17 @@ _MOST_CANDIDATES = 6
 _NEAR = 4
 
 
-def fuse(program: Program, machines: Machines) -> Program:
+def fuse(program: Program, machines: Machines, is_loop_body: bool = False) -> Program:
     inputs = {view.buffer for view in program.inputs}
     lives = live_ranges(step.buffers for step in program.steps)
     last_users = {buffer: program.steps[last] for buffer, (_, last) in lives.items()}
     last_users |= dict.fromkeys([*inputs, *(view.buffer for view in program.outputs)])
-    steps: list[Kernel | Extern] = []
+    steps: list[Step] = []
     for device, run in itertools.groupby(program.steps, lambda s: isinstance(s, Nest) and s.device):
         found = list(run)
-        steps += _Fuser(found, machines(device), inputs, last_users).kernels() if device else found
+        if device:
+            found = _Fuser(found, machines(device), inputs, last_users, is_loop_body).kernels()
+        steps += found
     return replace(program, steps=tuple(steps))
 
 
@@ -75,7 +77,9 @@ class _Fuser:
         machine: Machine,
         inputs: set[Buffer],
         last_users: dict[Buffer, Any],
+        is_loop_body: bool,
     ) -> None:
+        self._is_loop_body = is_loop_body
         self._machine, self._inputs, self._last_users = machine, inputs, last_users
         self._dependences = Dependences(nests, inputs)
         self._order: list[_Group] = []
@@ -92,7 +96,8 @@ class _Fuser:
         """Neighbours too small for threads become one kernel, whether or not they share data."""
         groups: list[_Group] = []
         for group in self._order:
-            if not (groups and self._is_small(groups[-1], group) and self._join(groups[-1], group)):
+            is_wanted = groups and (self._is_loop_body or self._is_small(groups[-1], group))
+            if not (is_wanted and self._join(groups[-1], group)):
                 groups.append(group)
         return [Kernel(tuple(group.nests), group.rows, group.columns, ()) for group in groups]
 
@@ -253,6 +258,8 @@ class _Fuser:
         if self._is_small(first, second):
             return True
         machine, sizes = self._machine, [ix.hint(group.rows) for group in (first, second)]
+        if self._is_loop_body and rows >= min(machine.threads, *sizes):
+            return True  # If the body becomes one kernel, no trip waits for the other threads.
         for group, finer in zip((first, second), sizes, strict=True):
             written = (
                 ix.hint(b.bytes) for b, use in group.uses.items() if use.writes and use.slices != 1

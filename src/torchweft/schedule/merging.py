@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchweft.ir import expr as ex
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import conflicts
-from torchweft.ir.loops import Extern, Fold, Kernel, Nest, Program, Store
+from torchweft.ir.loops import Fold, Kernel, Nest, Program, Step, Store
 from torchweft.schedule.loop_splitting import split_loops
 
 # Past this a loop body runs out of registers, and takes long to compile.
@@ -21,9 +21,9 @@ def merge_nests(program: Program) -> Program:
         for step in program.steps
     ]
     needed = {view.buffer for view in program.inputs + program.outputs}
-    kept: list[Kernel | Extern] = []
+    kept: list[Step] = []
     for step in reversed(steps):
-        if isinstance(step, Extern):
+        if not isinstance(step, Kernel):
             needed.update(step.buffers)
             kept.append(step)
         elif nests := _without_dead_stores(step.nests, needed):

@@ -87,7 +87,7 @@ def _summary(kernel: Kernel, nodes: Sequence[Node], label: str, source: str) -> 
         name="_".join([label, *list(words)[:_OPERATORS_IN_A_NAME]]),
         operators=tuple(dict.fromkeys(map(aten_graph.operator_name, nodes))),
         lines=tuple(dict.fromkeys(node.meta.get("line", "?") for node in nodes)),
-        flops=2 * sum(ix.hint(nest.multiply_adds) for nest in kernel.nests),
+        flops=2 * sum(ix.hint(nest.multiply_adds * kernel.trips) for nest in kernel.nests),
         bytes=sum(ix.hint(buffer.bytes) for buffer, _ in sides if buffer not in kernel.scratch),
         source=source,
     )

@@ -9,9 +9,9 @@ from torchweft.ir.index import Index, Size
 
 
 def split_offset(place: Load) -> tuple[Size, Index]:
-    """The part of the offset that no loop changes, and the rest."""
+    """The part of the offset that no loop of the nest changes, and the rest."""
     offset = place.indices[0]
-    constant = ix.replace(offset, lambda a: a.index if isinstance(a, ix.Symbol) else 0)
+    constant = ix.replace(offset, lambda a: a.index if isinstance(a, ix.Symbol | ix.Trip) else 0)
     return constant, offset - constant
 
 

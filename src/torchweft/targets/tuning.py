@@ -30,7 +30,7 @@ def tune(program: Program, code: Mapping[Kernel, Code], machines: Machines, leve
         return code[kernel].bench(kernel).best(level)
 
     alike: dict[str, list[Kernel]] = {}
-    for kernel in code:
+    for kernel in (kernel for kernel in code if not kernel.trip):
         alike.setdefault(key_of(kernel), []).append(kernel)
     costs = {key: machines(kernels[0].device) for key, kernels in alike.items()}
     cycles = {key: sum(map(costs[key].cycles, kernels[0].nests)) for key, kernels in alike.items()}

@@ -22,7 +22,7 @@ from torchweft.frontend.tracing import shape_functions, subclasses
 from torchweft.frontend.tracing.aliasing import Storage, geometry
 from torchweft.frontend.tracing.subclasses import Assembler
 from torchweft.frontend.tracing.symbols import require_bound
-from torchweft.frontend.tracing.tracer import Tracer, reach_of
+from torchweft.frontend.tracing.tracer import Tracer
 
 Function = Callable[[Tracer, Sequence[Any]], Sequence[Any]]
 """Runs a program on the tracer's fake inputs."""
@@ -163,26 +163,6 @@ def _run(
     return outputs, (None if is_enabled == was_enabled else is_enabled)
 
 
-def trace_backward(
-    tracer: Tracer, outputs: Sequence[Tensor], edges: Sequence[Any]
-) -> tuple[list[Tensor], Sequence[Tensor | None]]:
-    """The tangents and the gradients."""
-    tracer.recorder.effects.start_new_chain()
-    tangents = []
-    for n, output in enumerate(outputs):
-        tracer.reach = {None: 1 << n}
-        with tracer.recorder.fake_mode, private.enable_python_dispatcher():
-            dense = (
-                torch.empty_like(output.detach())
-                if subclasses.parts(output)[0] is output
-                else output
-            )
-        tangents.append(tracer.stand_in(dense, "tangent"))
-    tracer.reach = reach_of(outputs)
-    with tracer.recording(), private.disable_autocast():
-        return tangents, torch.autograd.grad(outputs, edges, tangents, allow_unused=True)
-
-
 def _components(reach: dict[Any, int], count: int, edges: dict[int, Any]) -> list[Component]:
     """Two results belong together if the backward of one frees something that the other needs."""
     several = (node for node, bits in reach.items() if bits & (bits - 1))
@@ -248,8 +228,8 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         roots = [storage and storage.root for storage in flat_storages]
         edges = [before[n].edge for n in differentiated]
         with shape_functions.failures_as_untraceable():
-            tangents, gradients = trace_backward(
-                tracer, [boundary.tensors[n] for n in differentiable], edges
+            tangents, gradients = tracer.backward(
+                [boundary.tensors[n] for n in differentiable], edges
             )
         if roots != [storage and storage.root for storage in flat_storages]:
             raise Untraceable("the backward writes to an input")

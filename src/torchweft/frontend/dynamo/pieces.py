@@ -17,6 +17,7 @@ from torchweft.compat import dynamo, private
 from torchweft.core.symbolic import SYMBOLIC_TYPES, deferred_evaluator, frozen
 from torchweft.frontend import recurrent
 from torchweft.frontend.dynamo import formulas
+from torchweft.frontend.tracing import loops
 
 _HOLD_GRAPHS = (
     "cond",
@@ -41,7 +42,8 @@ def why_in_pytorch(target: Any, args: Sequence[Any], kwargs: Any) -> str | None:
         return "the gradient of an embedding is sparse"
     if target in recurrent.CELLS:
         steps = frozen(recurrent.step_count(args))
-        if not isinstance(steps, int) or steps > _MOST_UNROLLED_STEPS:
+        is_short = isinstance(steps, int) and steps <= _MOST_UNROLLED_STEPS
+        if not (is_short or (steps is not None and loops.can_hold(args[0]))):
             return f"the sequence of {target.__name__} is long or its length varies"
     return None
 

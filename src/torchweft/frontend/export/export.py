@@ -30,7 +30,7 @@ from torchweft.core.options import Options
 from torchweft.core.randomness import ForeignState
 from torchweft.core.symbolic import SYMBOLIC_TYPES, Values
 from torchweft.frontend.autograd.boundary import is_plain_view
-from torchweft.frontend.autograd.joint import InputState, trace_backward
+from torchweft.frontend.autograd.joint import InputState
 from torchweft.frontend.export.attributes import Attributes
 from torchweft.frontend.export.call_log import CallLog
 from torchweft.frontend.export.joint import Joint
@@ -310,7 +310,7 @@ class _Export:
         if not self._ends:
             return
         self._recorder.forbid_writes(self._inputs.values())
-        tangents, gradients = trace_backward(self._tracer, [*ends.values()], [*edges.values()])
+        tangents, gradients = self._tracer.backward([*ends.values()], [*edges.values()])
         for descriptor, tangent in zip(ends, tangents, strict=True):
             sources = [self._recorder.storages.of(x).source for x in subclasses.parts(tangent)]
             names = parts_of(Tangent(descriptor), Structure.of(tangent))

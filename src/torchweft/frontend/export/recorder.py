@@ -28,6 +28,8 @@ _HIDDEN = "is no parameter, buffer or argument. Register it with the module, or 
 class ExportRecorder(PythonRecorder):
     """Decompositions and random numbers depend on options, so they wait for `compile_joint`."""
 
+    keeps_loops = False
+
     def __init__(self, fake_mode: Any, options: Options, tracer: Tracer) -> None:
         super().__init__(fake_mode, options, tracer)
         self._drawn: list[tuple[Any, list[Node]]] = []

@@ -24,6 +24,7 @@ from torchweft.frontend.standalone.numbers import Arithmetic, NumberProxy
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tracing.composites import EagerComposites
+from torchweft.frontend.tracing.loops import Scan
 
 _CONVERSIONS = {
     Tensor.item: lambda number: number,
@@ -45,8 +46,10 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 class StepCalls(EagerComposites):
-    def __init__(self, recorder: StepRecorder, scalars: Scalars, arithmetic: Arithmetic) -> None:
-        super().__init__(recorder.options.eager_random)
+    def __init__(
+        self, recorder: StepRecorder, scan: Scan, scalars: Scalars, arithmetic: Arithmetic
+    ) -> None:
+        super().__init__(recorder.options.eager_random, scan)
         self._recorder, self._scalars, self._arithmetic = recorder, scalars, arithmetic
         self.symbols: dict[str, tuple[NumberProxy, Any, str]] = {}
         """By its name: a proxy that an operator took, its symbol, and the line."""

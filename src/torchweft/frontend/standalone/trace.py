@@ -112,7 +112,7 @@ class StepTrace:
         fake_mode = private.FakeTensorMode(shape_env=self.scalars.shape_env)
         self._tracer = Tracer(fake_mode, options, recorder)
         self.recorder = cast(StepRecorder, self._tracer.recorder)
-        self.calls = StepCalls(self.recorder, self.scalars, self.arithmetic)
+        self.calls = StepCalls(self.recorder, self._tracer.scan, self.scalars, self.arithmetic)
         self.leaves = [*map(self._argument, range(len(subject.leaves)))]
         self.proxies = {slot: self._with_proxies(slot) for slot in subject.varying_slots()}
         """What some slots hold during the trace."""

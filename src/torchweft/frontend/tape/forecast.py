@@ -20,13 +20,13 @@ from torchweft.core.symbolic import (
     first_spelling,
     frozen,
 )
-from torchweft.frontend import recurrent
 from torchweft.frontend.tape import gradients, modes
 from torchweft.frontend.tape.entries import Entry, Numbers, Sight
 from torchweft.frontend.tape.operands import Layout
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
 from torchweft.frontend.tracing.composites import EagerComposites
+from torchweft.frontend.tracing.loops import shapes_of_scan
 
 
 class Forecast:
@@ -41,7 +41,7 @@ class Forecast:
             warnings.catch_warnings(action="ignore"),  # The sight itself has shown them.
             private.FakeTensorMode(shape_env=scalars.shape_env),
             private.enable_python_dispatcher(),
-            EagerComposites(eager_random=False),
+            EagerComposites(eager_random=False, scan=shapes_of_scan),
         ):
             for entry, numbers, seen in zip(
                 self.entries, sight.numbers, sight.layouts, strict=True
@@ -108,8 +108,6 @@ def _shaped(func: Any, args: Any, kwargs: Any) -> Any:
         return [torch.empty_like(x) for x in args[2]]
     if func is Tensor.requires_grad_:
         return args[0]
-    if func in recurrent.CELLS:
-        int(recurrent.step_count(args))  # It is unrolled, so its length is a guard.
     return func(*args, **kwargs)
 
 

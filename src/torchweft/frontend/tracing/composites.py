@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchweft.compat import private
 from torchweft.frontend import recurrent
 from torchweft.frontend.tracing import resampling
+from torchweft.frontend.tracing.loops import Scan
 from torchweft.targets.registry import Targets
 
 _DROPOUTS = (
@@ -28,9 +29,9 @@ _KEPT_WHOLE = (
 
 
 class EagerComposites(TorchFunctionMode):
-    def __init__(self, eager_random: bool) -> None:
+    def __init__(self, eager_random: bool, scan: Scan) -> None:
         super().__init__()
-        self._eager_random = eager_random
+        self._eager_random, self._scan = eager_random, scan
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -40,7 +41,7 @@ class EagerComposites(TorchFunctionMode):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             return torch.full((), cast(float, args[0]), **kwargs | {"dtype": dtype})
         if func in recurrent.CELLS and not kwargs:
-            return recurrent.unrolled(recurrent.CELLS[func], self._dropout, *args)
+            return recurrent.layers(recurrent.CELLS[func], self._scan, self._dropout, *args)
         if func in recurrent.FUSED_ON_A_GPU and not kwargs and _is_on_accelerator(args[0]):
             return recurrent.stepped(recurrent.FUSED_ON_A_GPU[func], *args)
         if (resized := resampling.as_in_eager(func, args, kwargs)) is not None:

@@ -70,6 +70,8 @@ class Recorder(private.TorchDispatchMode):
     """`tracer.tags()` gives the metadata of each new node."""
 
     supports_higher_order_operators = True
+    keeps_loops = True
+    """Whether its graph may hold a `scan`. If not, a recurrence is unrolled."""
 
     def __init__(self, fake_mode: Any, options: Options, tracer: Any) -> None:
         super().__init__()

@@ -6,6 +6,7 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import sympy
@@ -17,12 +18,13 @@ from torch.fx.node import map_aggregate
 from torchweft.compat import private
 from torchweft.compat.attributes import sequence_number_of
 from torchweft.compat.pytree import tree_leaves, tree_map
+from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import TensorType
 from torchweft.core.interrupts import allow_interrupt
 from torchweft.core.options import Options
 from torchweft.core.symbolic import frozen
-from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing import loops, subclasses
 from torchweft.frontend.tracing.composites import EagerComposites
 from torchweft.frontend.tracing.recorder import Recorder
 
@@ -54,6 +56,7 @@ class Tracer:
         self, fake_mode: Any, options: Options, recorder: Callable[..., Recorder] = Recorder
     ) -> None:
         self.recorder = recorder(fake_mode, options, self)
+        self.scan: loops.Scan = partial(loops.scan, self)
         self.line = "?"
         self.given_symbols: Callable[[], set[str]] = set
         """Names those whose values the caller will give, though no argument has them."""
@@ -105,7 +108,7 @@ class Tracer:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         fake_mode = self.recorder.fake_mode
-        composites = EagerComposites(self.recorder.options.eager_random)
+        composites = EagerComposites(self.recorder.options.eager_random, self.scan)
         torch.clear_autocast_cache()
         try:
             with (
@@ -145,6 +148,29 @@ class Tracer:
                 return _Fresh.apply(torch.empty((), requires_grad=True), make)
             return make().requires_grad_(requires_grad)
 
+    def nested(self) -> Tracer:
+        """For the body of a loop, which has a graph of its own."""
+        inner = Tracer(self.recorder.fake_mode, self.recorder.options)
+        inner.recorder.keeps_loops = False
+        inner.move_to(self.line)
+        return inner
+
+    def backward(
+        self, outputs: Sequence[Tensor], edges: Sequence[Any]
+    ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """The tangents and the gradients."""
+        self.recorder.effects.start_new_chain()
+        tangents = []
+        for n, output in enumerate(outputs):
+            self.reach = {None: 1 << n}
+            is_plain = subclasses.parts(output)[0] is output
+            with self.recorder.fake_mode, private.enable_python_dispatcher():
+                dense = torch.empty_like(output.detach()) if is_plain else output
+            tangents.append(self.stand_in(dense, "tangent"))
+        self.reach = reach_of(outputs)
+        with self.recording(), private.disable_autocast():
+            return tangents, torch.autograd.grad(outputs, edges, tangents, allow_unused=True)
+
     def finish(self, results: Sequence[Any], known: set[str]) -> Graph:
         """The graph, with symbolic numbers frozen. `known` names the symbols that inputs bind."""
         graph, known = self.recorder.graph, set(known)
@@ -152,6 +178,10 @@ class Tracer:
         for node in graph.nodes:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), frozen)
             node.meta["type"] = tree_map(frozen_type, node.meta.get("type"))
+            if node.target is aten_graph.scan:  # Its symbols may since have been found equal.
+                aten_graph.map_numbers(
+                    node.args[0].graph, self.recorder.fake_mode.shape_env.replace
+                )
             if revealed := _symbols(node.meta["type"]) - known:
                 node.meta["binds"] = frozenset(revealed)
                 known |= revealed

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from torchweft.compat.pytree import tree_map_only
 from torchweft.core import graph as aten_graph
-from torchweft.core.graph import TensorType, with_strides
+from torchweft.core.graph import Body, TensorType, with_strides
 from torchweft.core.symbolic import SEED, Values, evaluator
 from torchweft.report.check import references
 
@@ -62,6 +63,8 @@ def _call(node: Node, values: Values, args: Any, kwargs: Any) -> Any:
         return args[1]
     if target is aten_graph.uniform:
         return references.uniform(values[SEED.name], args[0], args[1], node.meta["type"].device)
+    if target is aten_graph.scan:
+        return _scan(values, *args)
     if target in (aten_graph.attention, aten_graph.attention_backward):
         return getattr(references, target.__name__)(values, *args)
     try:
@@ -69,6 +72,19 @@ def _call(node: Node, values: Values, args: Any, kwargs: Any) -> Any:
     except RuntimeError:  # Tracing mixes half and single precision in ways that eager does not.
         result = target(*tree_map_only(Tensor, _widened, args), **kwargs)
     return result.zero_() if "empty" in aten_graph.operator_name(node) else result
+
+
+def _scan(values: Values, body: Body, trips: int, carries: Any, sequences: Any, fixed: Any) -> Any:
+    """By now its body has no sums."""
+    inputs, outputs = aten_graph.placeholders(body.graph), aten_graph.outputs(body.graph)
+    stacks: list[list[Any]] = [[None] * trips for _ in range(body.stacked)]
+    for trip in range(trips)[:: -1 if body.is_reversed else 1]:
+        given = dict(zip(inputs, [*carries, *(x[trip] for x in sequences), *fixed], strict=True))
+        found = dict(interpret(body.graph, values, given, {}, contextlib.nullcontext()))
+        carries = [found[node] for node in outputs[: len(carries)]]
+        for stack, node in zip(stacks, outputs[len(carries) :], strict=True):
+            stack[trip] = found[node]
+    return [*carries, *map(torch.stack, stacks)]
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torchweft import pipeline
 from torchweft.compat import private
 from torchweft.compat.pytree import tree_map
 from torchweft.core import graph as aten_graph
-from torchweft.core.graph import Attending, TensorType
+from torchweft.core.graph import Attending, Body, TensorType
 from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord
 from torchweft.core.symbolic import Values, evaluator
@@ -51,6 +51,9 @@ class Excerpt:
             return value.at(self._values)
         if isinstance(value, Attending):
             return replace(value, heads=evaluator(value.heads)(self._values))
+        if isinstance(value, Body):
+            aten_graph.map_numbers(graph := aten_graph.copy_graph(value.graph), self._concrete)
+            return Body(graph, value.stacked, value.is_reversed)
         return evaluator(value)(self._values) if isinstance(value, sympy.Basic) else value
 
 

@@ -26,6 +26,7 @@ class Cpu(Machine):
     """False for a program that must run without PyTorch."""
 
     microkernels = tuple(ROUTINES)
+    runs_loops = True
 
     launch_cycles = 6_000
     cycles_per_byte = 0.12

@@ -37,10 +37,11 @@ def make_tables(
     """The arena holds the status, the buffers that are not `outside`, and then each thread's
     workspace and scratch."""
     threads, length = segment.threads, {n: bytes_of(buffers[n], size) for n in buffers_of(segment)}
-    in_arena = [
-        [n for nest in k.nests for n in nest.buffers if n not in outside and n not in k.scratch]
-        for k in segment.kernels
-    ]
+    in_arena: list[list[int]] = []
+    for kernel in segment.kernels:  # What a loop uses is alive for all of its trips.
+        in_arena += [[]] if kernel.body_length else []
+        used = (n for nest in kernel.nests for n in nest.buffers)
+        in_arena[-1] += (n for n in used if n not in outside and n not in kernel.scratch)
     offsets, end = Lifetimes([[*dict.fromkeys(x)] for x in in_arena]).place(length.__getitem__)
     places = {n: (ARENA, ALIGNMENT + at) for n, at in offsets.items()} | dict(outside)
     workspace = ALIGNMENT + end
@@ -55,20 +56,22 @@ def make_tables(
         lifetimes = Lifetimes([[n for n in nest.buffers if n in per_row] for nest in kernel.nests])
         scratch, per_thread = lifetimes.place(lambda n: per_row[n] * tiling.tile_rows)  # noqa: B023
         most_scratch = max(most_scratch, per_thread)
-        kernels.append((*tiling[:-1], int(tiling.is_parallel), len(steps), len(kernel.nests)))
+        own, loop = (len(steps), len(kernel.nests)), (size(kernel.trips), kernel.body_length)
+        kernels.append((*tiling[:-1], int(tiling.is_parallel), *own, *loop))
         for nest in kernel.nests:
             count = len(nest.pointers) + len(nest.sizes)
             steps.append((nest.function, size(nest.tiled_extent) // rows, len(arguments), count))
-            for n, offset in nest.pointers:
+            for n, offset, advance in nest.pointers:
                 width = buffers[n].element_bytes
                 if n in scratch:
                     at = scratch_start + scratch[n] + size(offset) * width
                     per_column = width if kernel.blocks else 0
-                    arguments.append((ARENA, at, per_thread, 0, per_row[n], per_column))
+                    arguments.append((ARENA, at, per_thread, 0, per_row[n], per_column, 0))
                 else:
                     slot, at = places[n]
                     per_task = length[n] // threads if n in nest.partial else 0
-                    arguments.append((slot, at + size(offset) * width, 0, per_task, 0, 0))
-            arguments += ((NOTHING, size(value), 0, 0, 0, 0) for value in nest.sizes)
+                    per_trip = size(advance) * width
+                    arguments.append((slot, at + size(offset) * width, 0, per_task, 0, 0, per_trip))
+            arguments += ((NOTHING, size(value), 0, 0, 0, 0, 0) for value in nest.sizes)
     head = threads, workspace, segment.workspace_bytes
     return Tables(head, kernels, steps, arguments, aligned(scratch_start + threads * most_scratch))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ import torch
 from torchweft.core.options import Options
 from torchweft.ir import index as ix
 from torchweft.ir import plan
+from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Kernel, Nest, Program, View
 from torchweft.runtime.processor import Processor, host_processor
 from torchweft.schedule.tiles import block_limits, streamed_bytes
@@ -61,16 +63,21 @@ class CpuCode(Code):
     def step(
         self, kernels: Sequence[Kernel], labels: list[str], table: BufferTable
     ) -> plan.Segment:
-        machine = self._machine
+        machine, lengths = self._machine, list[int]()
+        for _, body in itertools.groupby(kernels, lambda kernel: kernel.trip or kernel):
+            length = len(list(body))
+            lengths += [length] + [0] * (length - 1)
         return plan.Segment(
             self.library.key,
             machine.threads,
             machine.serial_cycles,
             max(machine.workspace_bytes(nest) for kernel in kernels for nest in kernel.nests),
-            tuple(self._kernel(*each, table) for each in zip(kernels, labels, strict=True)),
+            tuple(
+                self._kernel(*each, table) for each in zip(kernels, labels, lengths, strict=True)
+            ),
         )
 
-    def _kernel(self, kernel: Kernel, label: str, table: BufferTable) -> plan.Kernel:
+    def _kernel(self, kernel: Kernel, label: str, length: int, table: BufferTable) -> plan.Kernel:
         machine, (taller, wider), blocks = self._machine, kernel.stretch, None
         if kernel.columns is not None:
             limits = block_limits(kernel, machine)
@@ -86,7 +93,7 @@ class CpuCode(Code):
         is_split = any(nest.is_split for nest in kernel.nests)
         return plan.Kernel(
             label,
-            nests=tuple(self._nest(nest, table) for nest in kernel.nests),
+            nests=tuple(self._nest(nest, kernel.trip, table) for nest in kernel.nests),
             scratch=table.numbers(kernel.scratch),
             rows=table.size(kernel.rows),
             cut="destinations" if is_scatter else "terms" if is_split else "rows",
@@ -94,14 +101,21 @@ class CpuCode(Code):
             cache_bytes=min(asked, default=2 * machine.l1_bytes),
             stretch=taller,
             blocks=blocks,
+            trips=table.size(kernel.trips),
+            body_length=length,
         )
 
-    def _nest(self, nest: Nest, table: BufferTable) -> plan.Nest:
+    def _nest(self, nest: Nest, trip: ix.Trip | None, table: BufferTable) -> plan.Nest:
+        def pointer(buffer: Buffer, offset: ix.Index) -> tuple[int, plan.Size, plan.Size]:
+            step = ix.coefficient(offset, trip) if trip else 0
+            start = offset - step * trip.index if trip else offset
+            return table.number(buffer), table.size(start), table.size(step)
+
         function, limits = self._functions[nest], self._machine.tile_limits(nest)
         written = (store.target.buffer for store in nest.stores)
         return plan.Nest(
             function.name,
-            pointers=tuple((table.number(b), table.size(at)) for b, at in function.pointers),
+            pointers=tuple(itertools.starmap(pointer, function.pointers)),
             sizes=table.sizes(function.sizes),
             buffers=table.numbers(nest.buffers),
             partial=table.numbers(buffer for buffer in written if buffer.is_partial),

@@ -24,6 +24,7 @@ class Tiling(NamedTuple):
 def choose_tiling(kernel: Kernel, segment: Segment, size: SizeOf) -> Tiling:
     rows = size(kernel.rows)
     cycles = sum(nest.cycles_per_step * size(nest.steps) for nest in kernel.nests)
+    cycles *= size(kernel.trips) if kernel.body_length == 1 else 1
     is_parallel = segment.threads > 1 and cycles > segment.serial_cycles
     threads = segment.threads if is_parallel else 1
     if kernel.blocks:

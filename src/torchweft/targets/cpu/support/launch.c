@@ -2,9 +2,9 @@
 // The tables come from tables.py, whose field order is that of the structures here.
 #include "launch.h"
 
-// bases[slot] + offset, moved to the part of a buffer that belongs to a thread, a task or a tile.
+// bases[slot] + offset, moved to the part of a buffer for a thread, a task, a tile or a trip.
 typedef struct {
-    int64_t slot, offset, per_thread, per_task, per_row, per_column;
+    int64_t slot, offset, per_thread, per_task, per_row, per_column, per_trip;
 } Argument;
 
 typedef struct {
@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     int64_t rows, columns, task_rows, tile_rows, tile_columns, row_tasks, is_parallel;
     int64_t first_step, step_count;
+    int64_t trips, body_length;  // The first kernel of a loop's body runs the others, which have 0.
 } Kernel;
 
 // GOMP_parallel's signature. PyTorch's own threads run us, and we link no OpenMP library.
@@ -41,12 +42,13 @@ typedef struct {
     const Plan *plan;
     const Kernel *kernel;
     const int64_t *bases;
+    int64_t first_trip, last_trip;
     Share *shares;
 } Launch;
 
 static int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static void run_tile(const Launch *launch, int64_t thread, int64_t task, Tile tile) {
+static void run_tile(const Launch *launch, int64_t thread, int64_t task, int64_t trip, Tile tile) {
     const Plan *plan = launch->plan;
     int64_t begin = tile.begin, end = tile.end;
     for (int64_t n = 0; n < launch->kernel->step_count; n++) {
@@ -57,8 +59,8 @@ static void run_tile(const Launch *launch, int64_t thread, int64_t task, Tile ti
             int64_t base = a->slot == SCALARS ? (int64_t)launch->bases : launch->bases[a->slot];
             // An empty tensor has no address, but one element may be read before a fault is seen.
             if (!base && a->slot != NOTHING) base = launch->bases[ARENA];
-            args[i] = base + a->offset + thread * a->per_thread + task * a->per_task -
-                      begin * a->per_row - tile.column_begin * a->per_column;
+            args[i] = base + a->offset + thread * a->per_thread + task * a->per_task +
+                      trip * a->per_trip - begin * a->per_row - tile.column_begin * a->per_column;
         }
         tile.begin = begin * step->steps_per_row;
         tile.end = end * step->steps_per_row;
@@ -83,7 +85,8 @@ static void run_task(const Launch *launch, int64_t thread, int64_t task) {
     };
     do {  // A task with no rows still has a partial result to start.
         tile.end = least(tile.begin + kernel->tile_rows, end);
-        run_tile(launch, thread, task, tile);
+        for (int64_t trip = launch->first_trip; trip < launch->last_trip; trip++)
+            run_tile(launch, thread, task, trip, tile);
         tile.begin = tile.end;
         tile.is_first = 0;
     } while (tile.begin < end);
@@ -102,9 +105,12 @@ static void take_tasks(void *data) {
     }
 }
 
-static void parallel_for(Launch *launch, int64_t tasks) {
+static void parallel_for(Launch *launch) {
     const Plan *plan = launch->plan;
-    if (!launch->kernel->is_parallel || !plan->parallel || tasks < 2) {
+    const Kernel *kernel = launch->kernel;
+    int64_t column_tasks = (kernel->columns + kernel->tile_columns - 1) / kernel->tile_columns;
+    int64_t tasks = kernel->row_tasks * column_tasks;
+    if (!kernel->is_parallel || !plan->parallel || tasks < 2) {
         for (int64_t task = 0; task < tasks; task++) run_task(launch, 0, task);
         return;
     }
@@ -120,9 +126,12 @@ int weft_run(const Plan *plan, const int64_t *bases, int first, int last) {
     Status *status = (Status *)bases[ARENA];
     status->step = 0;
     for (int n = first; n < last && !status->step; n++) {
-        const Kernel *kernel = &plan->kernels[n];
-        int64_t column_tasks = (kernel->columns + kernel->tile_columns - 1) / kernel->tile_columns;
-        parallel_for(&(Launch){plan, kernel, bases, 0}, kernel->row_tasks * column_tasks);
+        const Kernel *body = &plan->kernels[n];
+        // The tiles of one kernel never meet, so if it is the whole body each runs ahead alone.
+        int64_t at_once = body->body_length > 1 ? 1 : body->trips;
+        for (int64_t trip = 0; trip < body->trips && !status->step; trip += at_once)
+            for (const Kernel *kernel = body; kernel < body + body->body_length; kernel++)
+                parallel_for(&(Launch){plan, kernel, bases, trip, trip + at_once, 0});
     }
     return status->step != 0;
 }
