@@ -179,11 +179,12 @@ def test_a_graph_with_the_users_code_in_it_is_not_run_for_the_gain():
 def test_the_gain_counts_warm_calls_and_their_backwards():
     """A step of 10 s has 1 s of forward and 2 s of backward, which take 3 s and 5 s in eager."""
     benchmark = SimpleNamespace(runs=[(n, n + 1) for n in (-500, 0, 10, 20)], is_on_host=True)
+    benchmark.dynamo_seconds = 1  # Eager would not pay it.
     benchmark.eager_seconds = lambda has_backward: (3, 5 * has_backward)
     backward = SimpleNamespace(runs=[(n, n + 2) for n in (-100, 2, 12, 22)])
     graphs = GraphRecord(seconds={"build": 50}), [GraphRecord(executables=[lambda: backward])]
     report = Report([Compilation("", *graphs, benchmarks=[lambda: benchmark])])
-    assert (report.kernel_share, report.speedup, report.repaid_at) == (0.3, 1.5, 10)
+    assert (report.kernel_share, report.speedup, report.repaid_at) == (0.3, 1.4, 13)
 
 
 @pytest.mark.parametrize("is_slower", [False, True])

@@ -18,6 +18,9 @@ from torchweft.core.records import RECENT_RUNS, Span
 from torchweft.frontend.tape import modes
 from torchweft.frontend.timing import made_up, seconds_in_eager
 
+_SECONDS_A_CALL, _SECONDS_AN_INPUT = 1e-5, 7e-7
+"""About the least that Dynamo spends on a graph's frame and guards. A backend cannot time that."""
+
 
 class Benchmark:
     """It holds none of the user's tensors. It calls `when_warm` once, when `runs` is full."""
@@ -33,6 +36,8 @@ class Benchmark:
         self._modes: modes.Modes | None = None
         self._seconds: dict[bool, tuple[float, float] | None] = {}
         self._count = 0
+        inputs = graph.graph.find_nodes(op="placeholder")
+        self.dynamo_seconds = _SECONDS_A_CALL + _SECONDS_AN_INPUT * len(inputs)
 
     def note(self, args: Sequence[Any], started: float) -> None:
         """A call that has just returned."""

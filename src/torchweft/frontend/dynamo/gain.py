@@ -15,7 +15,7 @@ from torchweft.frontend.timing import NOTICEABLY_SLOWER
 _FEWEST_CALLS = 2
 _MOST_BYTES_UNASKED = 128 << 20
 """A larger graph is run in PyTorch only for `explain`, as the loop may have no memory to spare."""
-_BASIS = "eager ran the graphs on made-up data, and Dynamo's own cost is left out"
+_BASIS = "eager ran the graphs on made-up data"
 
 
 def backend_gain(compilations: Sequence[Compilation]) -> Gain:
@@ -39,7 +39,8 @@ def backend_gain(compilations: Sequence[Compilation]) -> Gain:
     outside = max(0, starts[-1] - starts[0] - sum(map(sum, times)))  # Threads may overlap.
     # Medians, since eager's fastest run has none of the machine's hiccups either.
     in_weft = sum(len(own) * statistics.median(own) for own in times)
-    in_eager: float | None = outside
+    in_dynamo = sum(len(within(x.runs)) * x.dynamo_seconds for x in benchmarks)
+    in_eager: float | None = max(0, outside - in_dynamo)
     for forwards, backwards in parts:
         calls = sum(len(within(x.runs)) for x in forwards)
         backwards_each = min(1, sum(len(within(x.runs)) for x in backwards) / max(calls, 1))
