@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu
+.PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu hardware-report
 .PHONY: cubins gpu-counts digest lint demo bench jobs conformance fuzz sanitize operators
 
 # Two workers share the cores, so neither's idle threads may spin.
@@ -45,6 +45,12 @@ test-processors: $(INSTALLED)
 test-gpu:
 	$(PYTHON) -c "import sys, torch; torch.cuda.is_available() or sys.exit('PyTorch finds no GPU')"
 	PYTHONPATH=src $(PYTHON) -m pytest tests/targets/cuda $(ARGS)
+
+# It too prefers the Python at hand, and takes .venv only if that one has no PyTorch.
+hardware-report:
+	python=$(PYTHON); $$python -c "import torch" 2>/dev/null || \
+		{ $(MAKE) $(INSTALLED) && python=$(BIN)/python; } && \
+	$$python benchmarks/hardware_report.py $(ARGS)
 
 cubins: $(INSTALLED)
 	$(BIN)/python tools/cubins.py $(ARGS)
