@@ -226,6 +226,31 @@ def test_another_processor_rebuilds_the_library_or_says_why_it_cannot(tmp_path, 
     assert_same(weft.load_step(tmp_path)(x), job.step(x))
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("saved", "here"), [(512, 256), (256, 128), (128, 256)])
+def test_a_rebuilt_library_has_no_wider_vectors_than_its_processor(
+    saved, here, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TORCHWEFT_VECTOR_BITS", str(saved))
+    layers = nn.Conv1d(5, 6, 2), nn.Linear(2, 12), nn.TransformerEncoderLayer(12, 2, 43, 0.0)
+    job = make(lambda job, x: update(job, job.net(x).sin().mean()), nn.Sequential(*layers))
+    batches = torch.randn(5, 21, 5, 3)
+    for x in batches[:3]:
+        job.step(x)
+    job.step.save(tmp_path)
+
+    widths, build = [], library.build_library
+    monkeypatch.setenv("TORCHWEFT_VECTOR_BITS", str(here))
+    monkeypatch.setattr(library, "_machine", lambda: "another processor")
+    monkeypatch.setattr(
+        library, "build_library", lambda *x: widths.append(x[-1].vector_bits) or build(*x)
+    )
+    loaded = weft.load_step(tmp_path)
+    assert widths == [min(saved, here)]
+    assert_close([*map(loaded, batches[3:])], [*map(job.step, batches[3:])])
+    assert_close(dict(loaded.state_dict()), dict(job.net.state_dict()))
+
+
 @pytest.mark.parametrize("kind", [optim.NAdam, optim.ASGD], ids=lambda kind: kind.__name__)
 def test_optimizers_that_compute_on_the_host(kind, tmp_path):
     goes_on_alike(trained(optimizer=kind), tmp_path, calls=30)

@@ -23,7 +23,10 @@ def build(
 ) -> ctypes.CDLL:
     """Puts a library for this machine into the contents, in place of any other."""
     record = contents.manifest["build"]
-    processor = dataclasses.replace(host_processor(), **record["settings"])
+    host = host_processor()
+    processor = dataclasses.replace(host, **record["settings"])
+    if record.get("may_narrow") and host.vector_bits < processor.vector_bits:
+        processor = dataclasses.replace(processor, vector_bits=host.vector_bits)
     library = build_library(units, shared_units, include, processor)
     code = Path(library._name).read_bytes()
     if record["library"]:

@@ -48,7 +48,12 @@ def package(assembly: Assembly, executable: Executable, interface: Interface) ->
             {"allocates": stage.allocates, "call": stage.call, "frees": stage.frees}
             for stage in assembly.stages
         ],
-        "build": {"units": [*own, *shared], "settings": settings, "library": None},
+        "build": {
+            "units": [*own, *shared],
+            "settings": settings,
+            "may_narrow": True,
+            "library": None,
+        },
     }
     texts = sources.source_files(own | shared)
     if not any(stage.call for stage in assembly.stages):

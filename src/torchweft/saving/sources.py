@@ -84,11 +84,13 @@ def c_interface(
         "GENERATOR": GENERATOR,
     }
     flags = [flag for flag in COMPILE_FLAGS if not flag.endswith("=native")]
-    flags += (f"-D{name.upper()}={value}" for name, value in build["settings"].items())
+    settings = build["settings"] | {"vector_bits": "$(VECTOR_BITS)"}
+    flags += (f"-D{name.upper()}={value}" for name, value in settings.items())
+    makefile = {"flags": flags, "units": [*build["units"], "weft_step"], **build["settings"]}
     return {
         "weft_step.h": _render("weft_step.h", **context),
         "source/weft_step.c": _render("weft_step.c", **context),
-        "Makefile": _render("Makefile", flags=flags, units=[*build["units"], "weft_step"]),
+        "Makefile": _render("Makefile", **makefile),
     }
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from torchweft.ir.loops import Kernel, Microkernel, Nest
 from torchweft.targets.cpu.microkernels import ROUTINES
@@ -13,11 +13,11 @@ from torchweft.targets.cpu.signature import NestFunction
 _UNIT_CHARACTERS = 12_000
 
 
-def write_functions(kernels: Iterable[Kernel], lanes: int) -> dict[Nest, NestFunction]:
+def write_functions(kernels: Iterable[Kernel], widths: Sequence[int]) -> dict[Nest, NestFunction]:
     def write(nest: Nest, kernel: Kernel) -> NestFunction:
         if isinstance(nest, Microkernel):
             return ROUTINES[type(nest)].write(nest)
-        return write_nest(nest, kernel.columns is not None, lanes)
+        return write_nest(nest, kernel.columns is not None, widths)
 
     return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
@@ -15,9 +15,10 @@ from torchweft.targets.cpu.values import FULL, Item, ValueWriter, literal
 _SHORT_SUM = 128
 
 
-def write_nest(nest: Nest, cuts_columns: bool, lanes: int) -> NestFunction:
+def write_nest(nest: Nest, cuts_columns: bool, widths: Sequence[int]) -> NestFunction:
+    """It may be built with any of `widths` as `LANES`, and is meant for the largest."""
     signature = Signature()
-    writer = _NestWriter(nest, cuts_columns, lanes, ValueWriter(nest, signature))
+    writer = _NestWriter(nest, cuts_columns, widths, ValueWriter(nest, signature))
     return signature.function(writer.scope(lambda: writer.level(0)))
 
 
@@ -29,20 +30,18 @@ def _items(roots: Iterable[ex.Expr]) -> list[Item]:
 
 
 class _NestWriter:
-    def __init__(self, nest: Nest, cuts_columns: bool, lanes: int, values: ValueWriter) -> None:
-        self._nest, self._cuts_columns, self._lanes, self._values = (
-            nest,
-            cuts_columns,
-            lanes,
-            values,
-        )
+    def __init__(
+        self, nest: Nest, cuts_columns: bool, widths: Sequence[int], values: ValueWriter
+    ) -> None:
+        self._nest, self._cuts_columns, self._values = nest, cuts_columns, values
+        self._widths, self._lanes = widths, max(widths)
         self._outer = len(nest.extents) - nest.folded
         self._folds = [store for store in nest.stores if isinstance(store, Fold | Running)]
         targets = [store.target for store in nest.stores]
         items = _items([*targets, *(store.value for store in nest.stores)])
         self._items = [item for item in items if item not in targets or item in nest.nodes]
         terms = ix.product(nest.extents[self._outer :])
-        per_lane = _SHORT_SUM * (lanes if nest.vector >= self._outer else 1)
+        per_lane = _SHORT_SUM * (self._lanes if nest.vector >= self._outer else 1)
         is_long = not isinstance(terms, int) or terms > per_lane
         long_sums = {
             n: fold.value.dtype
@@ -127,14 +126,15 @@ class _NestWriter:
             head = f"for (i64 {counter} = {begin}; {counter} < {end}; {counter}++)"
             return block(head, body(self._values.count))
         lines = [f"i64 {counter} = {begin};"]
-        if length is None or length >= self._lanes:
+        if length is None or length >= min(self._widths):
             lines += block(f"for (; {counter} + LANES <= {end}; {counter} += LANES)", body(FULL))
         if length is None:
             lines += block(
                 f"if ({counter} < {end})", [f"const int left = {end} - {counter};", *body("left")]
             )
-        elif length % self._lanes:
-            lines += block(f"if ({counter} < {end})", body(str(length % self._lanes)))
+        elif any(tails := {length % lanes for lanes in self._widths}):
+            left = str(*tails) if len(tails) == 1 else f"({length} % LANES)"
+            lines += block(f"if ({counter} < {end})", body(left))
         return lines
 
     def _start_folds(self) -> None:

@@ -17,7 +17,7 @@ from torchweft.ir import index as ix
 from torchweft.ir import plan
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Kernel, Nest, Program, View
-from torchweft.runtime.processor import Processor, host_processor
+from torchweft.runtime.processor import VECTOR_WIDTHS, Processor, host_processor
 from torchweft.schedule.tiles import block_limits, streamed_bytes
 from torchweft.targets.bench import Bench
 from torchweft.targets.buffers import BufferTable, planned_faults
@@ -33,13 +33,17 @@ from torchweft.targets.target import Code, Target, Use
 class CpuTarget(Target):
     machine: Cpu
     processor: Processor
+    widths: tuple[int, ...]
+    """The numbers of lanes that its source is right for. A saved step may meet narrower vectors."""
 
     loaders = MappingProxyType({plan.Segment: SegmentAction})
 
     @classmethod
     def local(cls, options: Options, use: Use) -> Self:
         processor = host_processor()
-        return cls(Cpu.of(processor, options, not use.is_standalone), processor)
+        machine = Cpu.of(processor, options, not use.is_standalone)
+        narrower = (int(bits) // 32 for bits in VECTOR_WIDTHS if int(bits) < processor.vector_bits)
+        return cls(machine, processor, (*(narrower if use.is_standalone else ()), machine.lanes))
 
     def generate(self, kernels: Sequence[Kernel], program: Program) -> CpuCode:
         return CpuCode(kernels, self)
@@ -48,7 +52,7 @@ class CpuTarget(Target):
 class CpuCode(Code):
     def __init__(self, kernels: Sequence[Kernel], target: CpuTarget) -> None:
         self._machine, self._processor = target.machine, target.processor
-        self._functions = generate.write_functions(kernels, target.machine.lanes)
+        self._functions = generate.write_functions(kernels, target.widths)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return generate.source_of(self._functions[n] for kernel in kernels for n in kernel.nests)
