@@ -29,6 +29,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedFakeTensorException,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
     unset_fake_temporarily,
 )
 from torch.fx.experimental.symbolic_shapes import (
@@ -89,6 +90,7 @@ disable_subclass_functions = torch._C.DisableTorchFunctionSubclass
 push_function_mode = torch._C._push_on_torch_function_stack
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
 make_shell = torch.Tensor._make_wrapper_subclass
+lazy_clone = torch._lazy_clone
 swap_contents = torch._C._swap_tensor_impl
 use_count = torch._C.TensorBase._use_count  # type: ignore[attr-defined]
 DelayedError = torch._C._functions.DelayedError
@@ -183,6 +185,13 @@ def _default_keys() -> tuple[Any, Any]:
 
 
 _DEFAULT_KEYS = _default_keys()
+
+
+@contextlib.contextmanager
+def on_meta_tensors(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Operators take fake tensors for the meta tensors that they are, and run no Python."""
+    with no_python_dispatcher(), disable_functions(), in_kernel_invocation_manager(fake_mode):
+        yield
 
 
 @contextlib.contextmanager

@@ -206,7 +206,14 @@ def viewed(node: Node) -> Node:
 
 
 def tensor_types(node: Node) -> list[TensorType]:
-    return [leaf for leaf in tree_leaves(node.meta.get("type")) if isinstance(leaf, TensorType)]
+    return [leaf for leaf in leaves_of(node.meta.get("type")) if isinstance(leaf, TensorType)]
+
+
+def leaves_of(kind: Any) -> list[Any]:
+    """The tensors and numbers in the type of a node."""
+    if not isinstance(kind, tuple | list):
+        return [kind]
+    return [leaf for part in kind for leaf in leaves_of(part)]
 
 
 def drawing_device(graph: Graph) -> str:

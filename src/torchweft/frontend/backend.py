@@ -30,6 +30,7 @@ from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.dynamo import formulas, in_place, pieces
 from torchweft.frontend.dynamo.benchmark import Benchmark
 from torchweft.frontend.dynamo.gain import warn_if_slower
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
@@ -158,9 +159,7 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
     if forward_mode_level() >= 0:
         raise Untraceable(_FORWARD_MODE)
     context = private.TracingContext.try_get()
-    fake_mode = (
-        context.fake_mode if context else private.FakeTensorMode(shape_env=private.ShapeEnv())
-    )
+    fake_mode = new_fake_mode(context.fake_mode.shape_env if context else private.ShapeEnv())
     arguments = []
     for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         example = node.meta.get("example_value", real) if context else real

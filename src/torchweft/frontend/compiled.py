@@ -31,6 +31,7 @@ from torchweft.frontend.autograd.joint import Argument, Component, Function, tra
 from torchweft.frontend.autograd.overlap import OverlapCheck
 from torchweft.frontend.autograd.saved import as_saved, layouts_of
 from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
 from torchweft.graph.simplify import without_dead_nodes
 from torchweft.lowering.sizes import Sizes
@@ -291,7 +292,7 @@ class CompiledFunction:
         self, places: tuple[int, ...], key: ArgumentKey, creates_graph: bool
     ) -> CompiledFunction:
         derivative = self._retraceable.derivative(self.joint, places, creates_graph)
-        fake_mode = private.FakeTensorMode(shape_env=private.ShapeEnv())
+        fake_mode = new_fake_mode(private.ShapeEnv())
         try:
             return CompiledFunction(
                 derivative,

@@ -30,6 +30,7 @@ from torchweft.frontend.export.joint import Joint
 from torchweft.frontend.export.shapes import new_size
 from torchweft.frontend.export.signature import name_of
 from torchweft.frontend.export.split import SplitGraph
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
 
 
@@ -61,7 +62,7 @@ class _Variant:
         compilation: Compilation,
     ) -> None:
         self._env = private.ShapeEnv()
-        fake_mode = private.FakeTensorMode(shape_env=self._env)
+        fake_mode = new_fake_mode(self._env)
         symbols = {
             name: new_size(self._env, size) if size > 1 else size for name, size in sizes.items()
         }

@@ -49,6 +49,7 @@ from torchweft.frontend.export.signature import (
 )
 from torchweft.frontend.origins import Author, author_of_file, frames_of, line_of_error, user_line
 from torchweft.frontend.tracing import subclasses
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.subclasses import Structure
 from torchweft.frontend.tracing.tracer import Tracer
 
@@ -159,7 +160,7 @@ class _Export:
     ) -> None:
         self._function, self._module = function, _owner_of(function)
         self._env = private.ShapeEnv()
-        self._fake_mode = private.FakeTensorMode(shape_env=self._env)
+        self._fake_mode = new_fake_mode(self._env)
         self._shapes = Shapes(self._env)
         self._tracer = Tracer(self._fake_mode, Options(), ExportRecorder)
         self._recorder: Any = self._tracer.recorder

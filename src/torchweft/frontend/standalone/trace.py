@@ -35,6 +35,7 @@ from torchweft.frontend.standalone.numbers import Arithmetic, NumberProxy, is_nu
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tracing.aliasing import geometry
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
 
 
@@ -109,7 +110,7 @@ class StepTrace:
         on_value = functools.partial(subject.copies.note, sys._getframe())
         self.arithmetic = Arithmetic(on_value, shows_values)
         recorder = functools.partial(StepRecorder, scalars=self.scalars, state=subject.snapshot)
-        fake_mode = private.FakeTensorMode(shape_env=self.scalars.shape_env)
+        fake_mode = new_fake_mode(self.scalars.shape_env)
         self._tracer = Tracer(fake_mode, options, recorder)
         self.recorder = cast(StepRecorder, self._tracer.recorder)
         self.calls = StepCalls(self.recorder, self._tracer.scan, self.scalars, self.arithmetic)

@@ -26,6 +26,7 @@ from torchweft.frontend.tape.operands import Layout
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
 from torchweft.frontend.tracing.composites import EagerComposites
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.loops import shapes_of_scan
 
 
@@ -39,7 +40,7 @@ class Forecast:
         symbols, shapes = Symbols(scalars), _Shapes()
         with (
             warnings.catch_warnings(action="ignore"),  # The sight itself has shown them.
-            private.FakeTensorMode(shape_env=scalars.shape_env),
+            new_fake_mode(scalars.shape_env),
             private.enable_python_dispatcher(),
             EagerComposites(eager_random=False, scan=shapes_of_scan),
         ):

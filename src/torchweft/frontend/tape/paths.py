@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from torchweft.compat import private
+from torchweft.core.collector import collecting_nothing
 from torchweft.core.errors import Untraceable
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.options import Options
@@ -175,6 +176,7 @@ class Paths:
         try:
             with (
                 private.quiet_fake_tensors(),
+                collecting_nothing(),
                 clean_slate(),
                 torch.set_grad_enabled(not is_inference),
             ):

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST
 from torchweft.core.errors import Untraceable, WeftError
@@ -31,6 +30,7 @@ from torchweft.frontend.tape.pending import with_freed_graph
 from torchweft.frontend.tape.playing import play
 from torchweft.frontend.tape.scalars import C_TYPES, Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.recorder import Recorder
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
 
@@ -106,7 +106,7 @@ class Program:
         self.interior: dict[int, Entry] = {}
         """The outputs from which others are computed, each with the entry that makes it."""
 
-        fake_mode = private.FakeTensorMode(shape_env=self.scalars.shape_env)
+        fake_mode = new_fake_mode(self.scalars.shape_env)
         tracer = Tracer(fake_mode, options, _ItemRecorder)
         tracer.recorder.item = functools.partial(self._item, call.tensors, tracer)  # type: ignore[attr-defined]
         env = self.scalars.shape_env

@@ -6,6 +6,7 @@ a new root, after which every view that it may have touched is taken again from 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -98,13 +99,15 @@ class Storages:
         return storage.views[shape]
 
     def write(self, tensor: Tensor, value: Node) -> None:
-        """`value` has the shape of `tensor`."""
+        """`value` has the shape of `tensor`, and no other tensor stands for it."""
         storage, shape, kind = self.of(tensor), geometry(tensor), TensorType.of(tensor)
         if value.meta["type"].dtype != tensor.dtype:
             value = self._emit(aten._to_copy.default, (value,), kind, {"dtype": tensor.dtype})
         views: dict[Geometry, Node] = {}
         if shape == storage.geometry:
-            root = self._emit(aten.clone.default, (value,), kind)
+            is_own = value.target is not operator.getitem and not graph.is_view(value)
+            is_as_stored = is_own and _is_alike(value.meta["type"], kind)
+            root = value if is_as_stored else self._emit(aten.clone.default, (value,), kind)
         elif 0 in map(frozen, storage.kind.shape) and 0 not in map(frozen, tensor.shape):
             if storage.source:
                 raise Untraceable("an input is resized")
@@ -116,6 +119,12 @@ class Storages:
             untouched = {other: node for other, node in recent if _are_apart(storage, shape, other)}
             views = untouched | {shape: self._emit(aten.clone.default, (value,), kind)}
         storage.root, storage.views = root, views | {storage.geometry: root}
+
+
+def _is_alike(first: TensorType, second: TensorType) -> bool:
+    """It adds no guard."""
+    ours, theirs = ([*map(first_spelling, x.shape + x.strides)] for x in (first, second))
+    return ours == theirs and first.device == second.device
 
 
 def _box(storage: Storage, view: Geometry) -> list[range] | None:

@@ -122,6 +122,8 @@ class Recorder(private.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default and type(args[0]) is FakeTensor:
+            return args[0].fake_device  # C++ asks several times for each operator.
         if any(kind not in _PLAIN_TYPES for kind in types):
             return NotImplemented
         if op.namespace in _UNRECORDED_NAMESPACES or op is aten._assert_tensor_metadata.default:

@@ -17,10 +17,9 @@ from torch.fx.node import map_aggregate
 
 from torchweft.compat import private
 from torchweft.compat.attributes import sequence_number_of
-from torchweft.compat.pytree import tree_leaves, tree_map
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import Untraceable
-from torchweft.core.graph import TensorType
+from torchweft.core.graph import TensorType, leaves_of
 from torchweft.core.interrupts import allow_interrupt
 from torchweft.core.options import Options
 from torchweft.core.symbolic import frozen
@@ -177,7 +176,7 @@ class Tracer:
         graph.output(list(results))
         for node in graph.nodes:
             node.args, node.kwargs = map_aggregate((node.args, node.kwargs), frozen)
-            node.meta["type"] = tree_map(frozen_type, node.meta.get("type"))
+            node.meta["type"] = map_aggregate(node.meta.get("type"), frozen_type)
             if node.target is aten_graph.scan:  # Its symbols may since have been found equal.
                 aten_graph.map_numbers(
                     node.args[0].graph, self.recorder.fake_mode.shape_env.replace
@@ -199,7 +198,7 @@ def frozen_type(kind: Any) -> Any:
 def _symbols(kinds: Any) -> set[str]:
     numbers = (
         number
-        for kind in tree_leaves(kinds)
+        for kind in leaves_of(kinds)
         for number in (kind.shape + kind.strides if isinstance(kind, TensorType) else [kind])
     )
     return {s.name for n in numbers if isinstance(n, sympy.Basic) for s in n.free_symbols}
