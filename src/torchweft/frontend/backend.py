@@ -158,7 +158,7 @@ def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argu
     """Dynamo's own examples have the symbolic sizes, which its guards are written in."""
     if forward_mode_level() >= 0:
         raise Untraceable(_FORWARD_MODE)
-    context = private.TracingContext.try_get()
+    context: Any = private.TracingContext.try_get()
     fake_mode = new_fake_mode(context.fake_mode.shape_env if context else private.ShapeEnv())
     arguments = []
     for node, real in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):

@@ -73,7 +73,7 @@ class _CachingDispatch:
         return op, types, tuple(kwargs), torch.get_default_dtype()
 
     def _types(self, values: Iterable[Any], operands: list[Tensor]) -> Hashable:
-        types: list[Hashable] = []
+        types: list[Any] = []
         for value in values:
             if isinstance(value, _CONSTANTS + _SETTINGS + SYMBOLIC_TYPES):
                 types.append((type(value), first_spelling(value)))
