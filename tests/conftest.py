@@ -42,6 +42,13 @@ def fresh_compiler():
 
 
 @pytest.fixture(autouse=True)
+def no_cached_programs_with_patches(request):
+    """No key shows that a test has replaced a part of Weft."""
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("TORCHWEFT_CACHE_PROGRAMS", "0")
+
+
+@pytest.fixture(autouse=True)
 def distributions_check_their_arguments():
     """The first `torch.compile` of a process turns that off, for eager too."""
     torch.distributions.Distribution.set_default_validate_args(True)

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src" / "torchweft"
 LAYERS = """
     compat core descriptors ir lowering graph schedule runtime targets pipeline
-    saving frontend report _api _script __init__ __main__
+    caching saving frontend report _api _script __init__ __main__
 """
 
 

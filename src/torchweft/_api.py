@@ -128,7 +128,8 @@ def check(compiled: Any, /, *args: Any, **kwargs: Any) -> Verdict:
 
 def last_traces(compiled: Any) -> list[Trace]:
     """Each stage of the forward that was compiled last, from the captured graph to the C."""
-    return [trace for last in _compilations(compiled)[-1:] for trace in last.forward.traces]
+    compilations = _compilations(compiled)
+    return list(compilations[-1].forward.in_full().traces) if compilations else []
 
 
 def last_backward_traces(compiled: Any) -> list[Trace]:
@@ -136,7 +137,7 @@ def last_backward_traces(compiled: Any) -> list[Trace]:
     backwards = [
         graph for compilation in _compilations(compiled) for graph in compilation.backwards
     ]
-    return list(backwards[-1].traces) if backwards else []
+    return list(backwards[-1].in_full().traces) if backwards else []
 
 
 def _overload(op: Any) -> private.OpOverload:

@@ -148,7 +148,8 @@ def compile(
 
     sources = {kernel: code[kernel].source([kernel]) for kernel in code}
     summary, labels = summarise(program, sources, record)
-    scheduled = Scheduled(graph, program, targets, code, labels, activations.packed)
+    packed, conditions = activations.packed, tensor_program.conditions
+    scheduled = Scheduled(graph, program, targets, code, labels, packed, conditions)
     plan = make_plan(scheduled, summary)
     record.scheduled[plan] = scheduled
     return plan

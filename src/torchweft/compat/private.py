@@ -70,6 +70,7 @@ TensorGuards = torch._C._dynamo.guards.TensorGuards
 dict_version = torch._C._dynamo.guards.dict_version
 optimize = torch._dynamo.optimize
 set_grad_enabled = torch._C._set_grad_enabled
+set_range = ShapeEnv._update_var_to_range
 functorch = torch._C._functorch
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 enter_legacy_vmap = torch._C._vmapmode_increment_nesting

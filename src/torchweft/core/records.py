@@ -114,7 +114,6 @@ class Gain:
 class GraphRecord:
     number: int = field(default_factory=functools.partial(next, itertools.count()))
     """Tells its kernels from those of other graphs."""
-    traces: list[Trace] = field(default_factory=list)
     kernels: list[KernelSummary] = field(default_factory=list)
     fallbacks: list[str] = field(default_factory=list)
     library_calls: list[str] = field(default_factory=list)
@@ -129,8 +128,11 @@ class GraphRecord:
     """How long each stage of compiling it took."""
     executables: list[Callable[[], Any]] = field(default_factory=list)
     """Weak references, so a report keeps no program alive. A graph that was cut has several."""
+    traces: list[Trace] = field(default_factory=list)
     scheduled: MutableMapping[Any, Any] = field(default_factory=weakref.WeakKeyDictionary)
-    """What each plan was made from, if it was compiled in this process."""
+    """What each plan was made from."""
+    postponed: list[Callable[[GraphRecord], None]] = field(default_factory=list)
+    """For each plan that came from the cache, a function that adds to the two fields above."""
     _stage_began: float = field(default_factory=time.perf_counter)
 
     @contextlib.contextmanager
@@ -143,6 +145,17 @@ class GraphRecord:
         # Its objects live until it ends, so looking for dead cycles would only waste time.
         with progress(describe), collecting_nothing():
             yield
+
+    def in_full(self) -> GraphRecord:
+        """With the `traces` and `scheduled` of every plan."""
+        while self.postponed:
+            self.postponed[0](self)
+            del self.postponed[0]
+        return self
+
+    def kernel_prefix(self, position: int) -> str:
+        """How the name begins of the kernel at this position in the next plan."""
+        return f"weft_{self.number}_{len(self.kernels) + position}"
 
     def add(self, summary: Summary) -> None:
         self.kernels += summary.kernels

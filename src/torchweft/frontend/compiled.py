@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from torchweft import pipeline
+from torchweft.caching.plans import compile_or_recall
 from torchweft.compat import batches, private
 from torchweft.compat.attributes import function_of, version_of
 from torchweft.compat.batches import Gradients
@@ -87,8 +88,8 @@ class CompiledFunction:
             count = joint.output_count
             self._parts = pipeline.prepare_joint(joint.graph, targets, options, sizes, count)
             forward, saved = self._parts.forward, self._parts.saved
-        self._forward = self._compile(forward, targets, record, Activations(saved))
-        self._output_views = record.scheduled[self._forward.plan].program.outputs
+        compiled = compile_or_recall(forward, targets, options, sizes, record, Activations(saved))
+        self._forward, self._strides = pipeline.load(compiled.plan, record), compiled.strides
         # One node would free, and go on into, graphs that eager leaves for a later backward.
         is_split = is_step and 1 < len(joint.components) <= _MOST_NODES
         self._components = [*map(self._needs_of, joint.components)] if is_split else []
@@ -134,10 +135,11 @@ class CompiledFunction:
         """That of the forward."""
         return self._forward
 
-    def _compile(
-        self, graph: Graph, targets: Targets, record: GraphRecord, activations: Activations
+    def _compile_backward(
+        self, record: GraphRecord, activations: Activations, graph: Graph
     ) -> Executable:
-        plan = pipeline.compile(graph, targets, self._options, self._sizes, record, activations)
+        targets = Targets.local(self._options)
+        plan, _ = compile_or_recall(graph, targets, self._options, self._sizes, record, activations)
         return pipeline.load(plan, record)
 
     def _flattened(self, args: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
@@ -260,17 +262,13 @@ class CompiledFunction:
             if present not in self._backwards:
                 first = len(self._parts.kept_inputs) + len(self._parts.kept_outputs)
                 shift = first - self.joint.output_count
-                saved = list(enumerate(self._output_views))[self.joint.output_count :]
-                strides = {n + shift: view.strides for n, view in saved}
+                saved = list(enumerate(self._strides))[self.joint.output_count :]
+                strides = {n + shift: layout for n, layout in saved}
                 packed = [n + shift for n in self._forward.plan.packed_outputs]
                 graph = pipeline.prepare_backward(self._parts, present)
                 record = self._new_record()
-                compile = functools.partial(
-                    self._compile,
-                    targets=Targets.local(self._options),
-                    record=record,
-                    activations=Activations(0, strides, packed),
-                )
+                activations = Activations(0, strides, packed)
+                compile = functools.partial(self._compile_backward, record, activations)
                 with record.compiling(f"the backward of {self._compilation.line}"):
                     self._backwards[present] = Backward(graph, self.joint, compile)
             return self._backwards[present]

@@ -12,7 +12,8 @@ import dataclasses
 import hashlib
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from torchweft.core import records
@@ -29,6 +30,15 @@ _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in 
 _MAGIC = b"torchweft plan\n"
 _SCHEMA = hashlib.sha256(repr([(k.__name__, f) for k, f in _FIELDS.items()]).encode()).digest()
 _DIGEST_BYTES = len(_SCHEMA)
+_RENAMED_FIELDS = {
+    kind: [
+        n
+        for n, name in enumerate(names)
+        if name in ("label", "line", "lines", "memory")
+        or (kind is records.KernelSummary and name == "name")
+    ]
+    for kind, names in _FIELDS.items()
+}
 _LONG_FIELDS = frozenset({"source", "units", "routines"})
 
 
@@ -46,8 +56,11 @@ def _encoded(value: Any) -> dict[str, list[Any]]:
     return {type(value).__name__: [getattr(value, name) for name in _FIELDS[type(value)]]}
 
 
-def from_bytes(data: bytes) -> Plan:
-    """Raises `PlanError` for anything but what this release's `to_bytes` gave."""
+def from_bytes(data: bytes, renamed: Mapping[str, str] | None = None) -> Plan:
+    """Raises `PlanError` for anything but what this release's `to_bytes` gave.
+
+    `renamed` has new names for kernels and for the user's lines, which only reports show.
+    """
     if not data.startswith(_MAGIC):
         raise PlanError("These bytes are not a plan.")
     start = len(_MAGIC) + _DIGEST_BYTES
@@ -57,14 +70,20 @@ def from_bytes(data: bytes) -> Plan:
     if not body.startswith(_SCHEMA):
         raise PlanError("The plan comes from another release of Weft. Compile it again.")
     try:
-        return json.loads(body[_DIGEST_BYTES:], object_hook=_decoded)
+        return json.loads(body[_DIGEST_BYTES:], object_hook=partial(_decoded, renamed or {}))
     except (KeyError, TypeError, ValueError) as error:
         raise PlanError(f"The plan is malformed: {error!r}") from error
 
 
-def _decoded(tagged: dict[str, list[Any]]) -> Any:
+def _decoded(renamed: Mapping[str, str], tagged: dict[str, list[Any]]) -> Any:
     ((name, fields),) = tagged.items()
-    return _CLASSES[name](*_tuples(fields))
+    for n in _RENAMED_FIELDS[kind := _CLASSES[name]]:
+        fields[n] = _renamed(fields[n], renamed)
+    return kind(*_tuples(fields))
+
+
+def _renamed(value: Any, names: Mapping[str, str]) -> Any:
+    return [_renamed(x, names) for x in value] if type(value) is list else names.get(value, value)
 
 
 def _tuples(items: list[Any]) -> tuple[Any, ...]:

@@ -7,11 +7,13 @@ from typing import Any
 
 import sympy
 
-from torchweft.compat.private import Max, ShapeEnv, ValueRanges, int_oo
+from torchweft.compat.private import Max, ShapeEnv, ValueRanges, int_oo, set_range
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
 
 _UNKNOWN_HINT = 1024
+Facts = Mapping[sympy.Symbol, tuple[Any, Any, Any]]
+"""The least, the greatest and the example's value of each symbol, or None where it is unknown."""
 
 
 class Sizes:
@@ -19,23 +21,26 @@ class Sizes:
         self._env = shape_env
 
     @classmethod
-    def knowing(cls, facts: Mapping[sympy.Symbol, tuple[int | None, int | None]]) -> Sizes:
+    def knowing(cls, facts: Facts) -> Sizes:
         """Away from a trace, from what `facts` gave there."""
         env = ShapeEnv()
-        for symbol, (least, hint) in facts.items():
-            if least is not None:
-                env.var_to_range[symbol] = ValueRanges(least, int_oo)
+        for symbol, (least, most, hint) in facts.items():
+            infinity = int_oo if symbol.is_integer else sympy.oo
+            bounds = -infinity if least is None else least, infinity if most is None else most
+            set_range(env, symbol, ValueRanges(*bounds))
             if hint is not None:
-                env.add_backed_var_to_val(symbol, hint)
+                env.backed_var_to_val[symbol] = sympy.sympify(hint)
         return cls(env)
 
-    def facts(self, symbols: Iterable[sympy.Symbol]) -> dict[Any, tuple[int | None, int | None]]:
-        """The least value and the example's value of each integer, where they are known."""
-        return {
-            s: (self._least(s), self.hint(s) if s in self._env.backed_var_to_val else None)
-            for s in symbols
-            if s.is_integer
-        }
+    def facts(self, symbols: Iterable[sympy.Symbol]) -> Facts:
+        def plain(number: Any) -> Any:
+            if getattr(number, "is_Integer", False):
+                return int(number)
+            return float(number) if getattr(number, "is_Float", False) else None
+
+        hints = self._env.backed_var_to_val
+        bounds = {symbol: self._env.bound_sympy(symbol) for symbol in symbols}
+        return {s: (plain(x.lower), plain(x.upper), plain(hints.get(s))) for s, x in bounds.items()}
 
     def _least(self, number: Any) -> int | None:
         lower = self._env.bound_sympy(number).lower

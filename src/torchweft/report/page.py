@@ -46,7 +46,7 @@ def render(overview: Overview, profile: Profile, is_made_up: bool) -> str:
             for kernel in kernels
         ],
         "lines": [{"place": wording.place(line), "kernels": made} for line, made in lines.items()],
-        "stages": [[*map(_stage, graph.traces)] for graph in overview.graphs.values()],
+        "stages": [[*map(_stage, graph.in_full().traces)] for graph in overview.graphs.values()],
         "memory": [
             [[name, wording.size(live), numbers.get(name)] for name, live in graph.memory]
             for graph in overview.graphs.values()

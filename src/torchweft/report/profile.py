@@ -78,7 +78,7 @@ def measure(call: Callable[[], Any], kernels: Callable[[], Sequence[KernelSummar
 
 def measure_on_made_up_data(graphs: Collection[GraphRecord]) -> Profile:
     """Runs none of the user's code, and touches none of the user's tensors."""
-    programs = [scheduled for graph in graphs for scheduled in graph.scheduled.values()]
+    programs = [each for graph in graphs for each in graph.in_full().scheduled.values()]
     seconds = _seconds_by_name(filter(None, map(dry_run, programs)))
     return _beside_floors(seconds, [kernel for graph in graphs for kernel in graph.kernels])
 

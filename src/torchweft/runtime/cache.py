@@ -1,4 +1,4 @@
-"""The disk cache of machine code.
+"""The disk cache of machine code and of programs.
 
 An entry is the file `<key>/<digest of key and contents>`. It appears by one rename and is checked
 against its name before use, so processes need no lock and a damaged entry is only a miss. The
@@ -37,7 +37,7 @@ def digest(*parts: object) -> str:
 
 def digest_folder(folder: Path) -> str:
     """A key for the names and contents of a folder's files, wherever the folder lies."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = sorted(x for x in folder.rglob("*") if x.parent.name != "__pycache__" and x.is_file())
     return digest([(str(path.relative_to(folder)), path.read_bytes()) for path in files])
 
 
@@ -65,6 +65,14 @@ class Cache:
         """Move a file from a scratch folder into the cache."""
         (self.folder / key).mkdir(mode=0o700, exist_ok=True)
         return file.replace(self.folder / key / (_checksum(key, file) + file.suffix))
+
+    def write(self, key: str, data: bytes, suffix: str) -> Path:
+        with self.scratch() as scratch:
+            (file := scratch / f"entry{suffix}").write_bytes(data)
+            entry = self.store(key, file)
+        if self.is_due_a_trim(key):
+            self.trim()
+        return entry
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:

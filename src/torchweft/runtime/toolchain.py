@@ -112,6 +112,14 @@ def _link_flags(compiler: list[str]) -> list[str]:
     return [*LINK_FLAGS, *(["-nostdlib"] if is_zig else [])]
 
 
+def compiler_identity() -> str | None:
+    """None if there is no compiler, which a program for a GPU can do without."""
+    try:
+        return _identify(find_compiler())
+    except ToolchainError:
+        return None
+
+
 def _identify(compiler: list[str]) -> str:
     """Changes when the compiler is upgraded, without the cost of asking it for its version."""
     program = Path(compiler[0]).resolve()

@@ -28,7 +28,7 @@ def summarise(
             reason = None if call.is_library else call.reason
             calls.append(CallSummary(name, call.origin.line, reason))
         else:
-            label = f"weft_{record.number}_{len(record.kernels) + len(kernels)}"
+            label = record.kernel_prefix(len(kernels))
             kernels[step] = _summary(step, nodes[step], label, sources[step])
             name = kernels[step].name
         memory.append((name, live))

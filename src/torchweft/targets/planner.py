@@ -39,6 +39,8 @@ class Scheduled:
     labels: Mapping[Kernel, str]
     packed_inputs: Sequence[int] = ()
     """The positions of the inputs that arrive in a saved-activation buffer, in its order."""
+    conditions: Sequence[Any] = ()
+    """It serves only sizes for which each of these comes out as in the example call."""
 
 
 def make_plan(scheduled: Scheduled, summary: Summary | None = None) -> plan.Plan:

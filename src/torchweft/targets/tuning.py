@@ -49,8 +49,5 @@ def tune(program: Program, code: Mapping[Kernel, Code], machines: Machines, leve
 
 def _remembered(key: str, find: Callable[[], Stretch]) -> Stretch:
     with open_cache() as cache:
-        if (entry := cache.find(key)) is None:
-            with cache.scratch() as scratch:
-                (scratch / "stretch.json").write_text(json.dumps(find()))
-                entry = cache.store(key, scratch / "stretch.json")
+        entry = cache.find(key) or cache.write(key, json.dumps(find()).encode(), ".json")
         return tuple(json.loads(entry.read_text()))

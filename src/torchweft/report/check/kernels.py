@@ -79,7 +79,7 @@ class Inspection:
         values: Values,
         activations: Tensor | None,
     ) -> Any:
-        scheduled = record.scheduled[executable.plan]
+        scheduled = record.in_full().scheduled[executable.plan]
         graph = scheduled.graph
         with torch.no_grad(), private.disable_autocast():
             probed = Probed(scheduled, inputs, values, activations)

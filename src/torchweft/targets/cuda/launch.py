@@ -39,10 +39,7 @@ def load_function(name: str, source: str) -> Any:
     """Triton reads a function's text from its file, and compiles it when it is first launched."""
     key, namespace = digest("triton", source), {"__name__": name}
     with open_cache() as cache:
-        if (entry := cache.find(key)) is None:
-            with cache.scratch() as scratch:
-                (scratch / "kernel.py").write_text(source)
-                entry = cache.store(key, scratch / "kernel.py")
+        entry = cache.find(key) or cache.write(key, source.encode(), ".py")
         try:
             exec(compile(source, entry, "exec"), namespace)
         except ModuleNotFoundError as error:
