@@ -156,7 +156,7 @@ def test_a_damaged_entry_is_a_miss_and_is_written_again(key, tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     assert key.read() is None
     key.write([1])
-    assert key.read() == [1] and key.read(variant=1) is None
+    assert key.read() == [1]
 
 
 def test_a_full_disk_or_an_unusable_folder_is_a_miss(key, tmp_path, monkeypatch):
@@ -176,8 +176,16 @@ def test_programs_count_towards_the_size_limit(key, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHWEFT_CACHE_MB", "0")
     key.write([1])
     os.utime(*tmp_path.glob("kernels/*"), (0, 0))
-    key.write([2], variant=1)
-    assert (key.read(), key.read(variant=1)) == (None, [2])
+    (other := key_of(lambda: "another", Sizes.knowing({}))).write([2])
+    assert (key.read(), other.read()) == (None, [2])
+
+
+def test_a_key_keeps_a_few_values_for_those_whom_the_others_do_not_fit(key):
+    for n in range(20):
+        assert key.read(lambda value: False) is None
+        key.write([n])
+    again = key_of(lambda: "a value", Sizes.knowing({}))
+    assert (again.read([7].__eq__), again.read([8].__eq__)) == ([7], None)
 
 
 def round_trip(value):

@@ -3,7 +3,7 @@
 A number, a string or None stands for itself, and anything else is a list that starts with a tag.
 Types, operators and expressions recur, so each is written once, in a table. The user's lines are
 numbered in the order that they appear, so a program that only moves in its file encodes the same.
-Decoding builds containers, Weft's own dataclasses and sympy's expressions, and calls nothing else.
+Decoding builds containers, small tensors, Weft's own dataclasses and sympy's expressions.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 
 from torchweft.compat.private import OpOverload
@@ -31,12 +32,13 @@ from torchweft.ir.plan import Constant
 from torchweft.runtime import operators
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
-_RECURRING = (TensorType, OpOverload, sympy.Basic, torch.dtype, torch.device)
+_RECURRING = (Graph, TensorType, OpOverload, sympy.Basic, torch.dtype, torch.device)
 _OTHERS_NAMES = ("builtins:object", "_operator:getitem")
+_LARGEST_LITERAL = 1 << 16
 
 
 class NoStableName(Exception):
-    """A value has no encoding that would mean the same in another process."""
+    """A value has no encoding that would mean the same in another process. The text says why."""
 
 
 class Line(str):
@@ -51,6 +53,7 @@ class Encoder:
         self.table: list[Any] = []
         self._recurring: dict[Any, list[Any]] = {}
         self._nodes: dict[Node, int] = {}
+        """Those of the graph that it is in."""
 
     def __call__(self, value: Any) -> Any:
         kind = type(value)
@@ -84,7 +87,11 @@ class Encoder:
             case bytes():
                 return ["bytes", base64.b64encode(value).decode()]
             case Graph():
-                return ["graph", *map(self._node, value.nodes)]
+                outer, self._nodes = self._nodes, {}
+                nodes, self._nodes = [*map(self._node, value.nodes)], outer
+                return ["graph", *nodes]
+            case Tensor() if _is_literal(value):
+                return ["tensor", *map(self, (value.tolist(), value.dtype, value.shape))]
             case sympy.Basic():
                 self.expressions.append(value)
                 return self._expression(value)
@@ -110,7 +117,7 @@ class Encoder:
     def _other(self, value: Any) -> Any:
         name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '')}"
         if value is None or _named(name) is not value:
-            raise NoStableName(f"a {type(value).__name__} ({name})")
+            raise NoStableName(f"it holds a {type(value).__name__} ({name})")
         return ["name", name]
 
     def _node(self, node: Node) -> list[Any]:
@@ -127,8 +134,18 @@ class Encoder:
         if isinstance(expr, sympy.Float):
             return ["new", self(sympy.Float), float(expr)]
         if expr.is_Symbol:
-            raise NoStableName(f"the symbol {expr}")
+            raise NoStableName(f"it holds the symbol {expr}")
         return ["new", self(type(expr)), *map(self, expr.args)]
+
+
+def _is_literal(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    is_dense = is_plain and tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
+    return is_dense and tensor.numel() <= _LARGEST_LITERAL
+
+
+def _literal(values: Any, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").reshape(shape)
 
 
 def _named(name: str) -> Any:
@@ -152,6 +169,7 @@ _BUILDERS: Mapping[str, Callable[..., Any]] = MappingProxyType(
         "dict": lambda *items: dict(zip(items, items[len(items) // 2 :], strict=False)),
         "slice": slice,
         "bytes": base64.b64decode,
+        "tensor": _literal,
         "polynomial": Polynomial,
         "partial": lambda keywords, func, *args: functools.partial(func, *args, **keywords),
         "operator": operators.find,
@@ -183,6 +201,7 @@ class Decoder:
 
     def _graph(self, nodes: Sequence[Any]) -> Graph:
         graph = Graph()
+        self._nodes.clear()  # A graph inside this one is in the table, and so is done already.
         for op, name, *parts in nodes:
             target, args, kwargs, meta = map(self, parts)
             node = graph.create_node(op, target, name=name)

@@ -46,11 +46,9 @@ def compile_or_recall(
     record: GraphRecord,
     activations: Activations,
 ) -> Compiled:
-    record.finish("capture")
     key = key_of(lambda: (graph, targets, options, activations), sizes)
     compile = partial(pipeline.compile, graph, targets, options, activations=activations)
-    stored: _Stored | None = key.read() if key else None
-    if key and stored and all(sizes.holds(x) == answer for x, answer in stored.conditions):
+    if key and (stored := key.read(partial(_fits, sizes))):
         sizes.guard(condition for condition, _ in stored.conditions)
         plan = from_bytes(stored.plan, _new_names(stored, key, record))
         _compile_for_reports(plan, lambda own: compile(Sizes.knowing(key.facts), own), record)
@@ -59,10 +57,14 @@ def compile_or_recall(
     plan = compile(sizes, record)
     scheduled = record.scheduled[plan]
     compiled = Compiled(plan, [view.strides for view in scheduled.program.outputs])
-    if key and not stored:
+    if key:
         _store(compiled, [(x, sizes.holds(x)) for x in scheduled.conditions], key, record)
         record.finish("cache")
     return compiled
+
+
+def _fits(sizes: Sizes, stored: _Stored) -> bool:
+    return all(sizes.holds(condition) == answer for condition, answer in stored.conditions)
 
 
 def _store(compiled: Compiled, conditions: list[Any], key: Key, record: GraphRecord) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import logging
 import os
@@ -25,6 +24,7 @@ from torchweft.runtime.toolchain import compiler_identity
 # Read now, since the files may change while the code that was imported runs on.
 _WEFT = digest_folder(Path(__file__).parents[1])
 _SWITCH = "TORCHWEFT_CACHE_PROGRAMS"
+_MOST_VALUES = 8
 
 
 class Key:
@@ -41,12 +41,21 @@ class Key:
             for symbol, (*bounds, hint) in self.facts.items()
         ]
         self._digest = digest(json.dumps([encoder.table, encoded, facts]), _surroundings())
+        self._count = 0
+        """Of the values that have been found not to fit."""
 
-    def read(self, variant: int = 0) -> Any:
-        """None for a miss. A key may have several values, which are numbered from zero."""
+    def read(self, fits: Callable[[Any], bool] = bool) -> Any:
+        """The first of its values that `fits`, or None. A key may have a few."""
+        while self._count < _MOST_VALUES and (value := self._next_value()) is not None:
+            if fits(value):
+                return value
+            self._count += 1
+        return None
+
+    def _next_value(self) -> Any:
         try:
             with open_cache() as cache:
-                file = cache.find(digest(self._digest, variant))
+                file = cache.find(digest(self._digest, self._count))
                 data = file and file.read_bytes()
         except ToolchainError:
             return None
@@ -59,13 +68,19 @@ class Key:
             log.warning("Weft cannot read a program from its cache", exc_info=True)
             return None
 
-    def write(self, value: Any, variant: int = 0) -> None:
-        with contextlib.suppress(NoStableName, ToolchainError):
+    def write(self, value: Any) -> None:
+        """After a `read` that has found none."""
+        if self._count == _MOST_VALUES:
+            return
+        try:
             encoded = (encoder := Encoder(self.lines))(value)
             more_lines = [*encoder.lines][len(self.lines) :]
             text = json.dumps([encoder.table, more_lines, encoded], separators=(",", ":"))
             with open_cache() as cache:
-                cache.write(digest(self._digest, variant), zlib.compress(text.encode(), 1), ".z")
+                key = digest(self._digest, self._count)
+                cache.write(key, zlib.compress(text.encode(), 1), ".z")
+        except (NoStableName, ToolchainError) as cause:
+            log.info("A program is not cached: %s", cause)
 
 
 def key_of(
@@ -79,7 +94,7 @@ def key_of(
     try:
         return Key(describe(), sizes, encoder())
     except NoStableName as cause:
-        log.info("A program is not cached, because it holds %s", cause)
+        log.info("A program is not cached: %s", cause)
         return None
 
 

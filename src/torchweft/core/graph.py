@@ -162,6 +162,7 @@ def attention_backward(grad: Tensor, out: Tensor, statistics: Tensor, *operands:
     raise NotImplementedError("only generated code has the seed")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Body:
     """One trip of a `scan`.
 
@@ -169,8 +170,9 @@ class Body:
     carries, then `stacked` values to stack over the trips, and then values to sum over them.
     """
 
-    def __init__(self, graph: Graph, stacked: int, is_reversed: bool) -> None:
-        self.graph, self.stacked, self.is_reversed = graph, stacked, is_reversed
+    graph: Graph
+    stacked: int
+    is_reversed: bool
 
     def __repr__(self) -> str:
         order = ", from the last trip" * self.is_reversed

@@ -7,6 +7,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
@@ -67,10 +68,18 @@ def names_in(expr: sympy.Basic) -> set[str]:
     return names - _GLOBALS.keys() - vars(builtins).keys()
 
 
-def deferred_evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:
-    """For PyTorch's symbolic numbers during a trace, which may yet learn that two are equal."""
-    evaluate = functools.cache(lambda: evaluator(map_aggregate(value, frozen)))
-    return lambda values: evaluate()(values)
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Evaluates PyTorch's numbers from a trace, which may yet learn that two are equal."""
+
+    value: Any
+
+    @functools.cached_property
+    def _evaluate(self) -> Callable[[Mapping[str, Any]], Any]:
+        return evaluator(map_aggregate(self.value, frozen))
+
+    def __call__(self, values: Mapping[str, Any]) -> Any:
+        return self._evaluate(values)
 
 
 def evaluator(value: Any) -> Callable[[Mapping[str, Any]], Any]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import re
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -12,28 +11,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
-from torch.utils.checkpoint import checkpoint
+from torch.fx import GraphModule, Node
 
 from torchweft.compat import dynamo, private
 from torchweft.compat.attributes import forward_mode_level
-from torchweft.compat.pytree import tree_flatten, tree_unflatten
 from torchweft.compat.repairs import repair
-from torchweft.core.devices import autocast
 from torchweft.core.errors import Untraceable
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation, Remark
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import hint_of
 from torchweft.frontend.autograd.joint import Argument
+from torchweft.frontend.autograd.traced import trace
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
-from torchweft.frontend.dynamo import formulas, in_place, pieces
+from torchweft.frontend.dynamo import in_place, pieces
 from torchweft.frontend.dynamo.benchmark import Benchmark
+from torchweft.frontend.dynamo.cached import CachedTrace
 from torchweft.frontend.dynamo.gain import warn_if_slower
+from torchweft.frontend.dynamo.interpreter import GraphFunction, has_hint, number_of, user_line
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
+from torchweft.lowering.sizes import Sizes
 
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 _OVERLAP = "an input that is written shares memory with another"
 _FORWARD_MODE = "forward-mode differentiation is on"
 _NOT_AS_TRACED = "PyTorch gave it a tensor of another layout or type than it foretold"
@@ -91,7 +90,7 @@ class Backend:
             is_call = node.op.startswith("call_") and node.target is not operator.getitem
             if is_call and (reason := pieces.reason_for(node)):
                 compilation.forward.fallbacks.append(
-                    f"a call at {_user_line(node) or '?'}, as {reason}"
+                    f"a call at {user_line(node) or '?'}, as {reason}"
                 )
         return pieces.cut(graph, functools.partial(self._compile_piece, compilation))
 
@@ -110,13 +109,9 @@ class Backend:
     def _compile(
         self, graph: GraphModule, inputs: Sequence[Any], compilation: Compilation
     ) -> Callable[..., Any]:
-        program = _Program(graph, self.options)
+        program = GraphFunction(graph, self.options)
         try:
-            fake_mode, arguments = _describe(graph, inputs)
-            tracer = Tracer(fake_mode, self.options)
-            compiled = CompiledFunction(
-                program, arguments, tracer, compilation, compilation.forward
-            )
+            compiled = self._function(graph, program, inputs, compilation)
         except Untraceable as cause:
             _list_fallback(graph, compilation, cause)
             return program.eager
@@ -138,6 +133,22 @@ class Backend:
 
         return run
 
+    def _function(
+        self,
+        graph: GraphModule,
+        program: GraphFunction,
+        inputs: Sequence[Any],
+        compilation: Compilation,
+    ) -> CompiledFunction:
+        fake_mode, arguments = _describe(graph, inputs)
+        cached = CachedTrace(graph, arguments, self.options, fake_mode.shape_env)
+        if not (traced := cached.read()):
+            traced = trace(program, arguments, Tracer(fake_mode, self.options), compilation.forward)
+            if program.structure is None:
+                cached.write(traced)
+        sizes = Sizes(fake_mode.shape_env)
+        return CompiledFunction(program, traced, self.options, sizes, compilation)
+
 
 def _list_fallback(graph: GraphModule, compilation: Compilation, reason: object) -> None:
     entry = f"a graph that starts at {_first_line(graph)}, because {reason}"
@@ -146,12 +157,7 @@ def _list_fallback(graph: GraphModule, compilation: Compilation, reason: object)
 
 
 def _first_line(graph: GraphModule) -> str:
-    return next(filter(None, map(_user_line, graph.graph.nodes)), "?")
-
-
-def _user_line(node: Node) -> str | None:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    return dynamo.user_line(frames)
+    return next(filter(None, map(user_line, graph.graph.nodes)), "?")
 
 
 def _describe(graph: GraphModule, inputs: Sequence[Any]) -> tuple[Any, list[Argument]]:
@@ -189,82 +195,6 @@ def _hinted_layout(tensor: Tensor) -> list[Any]:
 def _number_in(placeholder: Node) -> Any:
     """The number that an input stands for, even if only an inner graph reads it."""
     memo = getattr(placeholder.meta.get("example_value"), "item_memo", None)
-    if isinstance(memo, torch.SymFloat) and _has_hint(memo):
+    if isinstance(memo, torch.SymFloat) and has_hint(memo):
         return memo
-    return next((n for n in map(_number_of, placeholder.users) if n is not None), None)
-
-
-def _has_hint(value: Any) -> bool:
-    return isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint()
-
-
-def _number_of(node: Node) -> Any:
-    """The number that this node reads from an input, if Dynamo's guards know it by a symbol.
-
-    That is how Dynamo passes a Python float.
-    """
-    value = node.meta.get("example_value")
-    reads_input = node.target == "item" and [x.op for x in node.all_input_nodes] == ["placeholder"]
-    return value if reads_input and _has_hint(value) else None
-
-
-class _Program:
-    """Dynamo's graph as a function of flat inputs and outputs."""
-
-    def __init__(self, graph: GraphModule, options: Options) -> None:
-        self._graph, self._autocast_type = graph, options.autocast_type
-        self._structure: Any = None
-        self._is_flat = False
-
-    def __call__(self, tracer: Tracer, inputs: Sequence[Any]) -> Sequence[Any]:
-        with autocast(self._autocast_type):
-            outputs = _Interpreter(self._graph, tracer).run(*inputs, enable_io_processing=False)
-        flat, self._structure = tree_flatten(outputs)
-        self._is_flat = (
-            isinstance(outputs, tuple | list)
-            and self._structure.num_children == len(flat)
-            and all(a is b for a, b in zip(outputs, flat, strict=True))
-        )
-        return flat
-
-    def nested(self, outputs: list[Any]) -> Any:
-        return tuple(outputs) if self._is_flat else tree_unflatten(outputs, self._structure)
-
-    def eager(self, *args: Any) -> Any:
-        with autocast(self._autocast_type):
-            return self._graph(*args)
-
-
-class _Interpreter(Interpreter):
-    def __init__(self, graph: GraphModule, tracer: Tracer) -> None:
-        super().__init__(graph)
-        self.extra_traceback, self._tracer = False, tracer
-
-    def run_node(self, node: Node) -> Any:
-        if line := _user_line(node):
-            self._tracer.move_to(line)
-        shape_env = self._tracer.recorder.fake_mode.shape_env
-        number = _number_of(node)
-        if number is not None and number.node.shape_env is shape_env:
-            return number
-        result = super().run_node(node)
-        if (
-            any(
-                symbol in shape_env.var_to_range
-                for symbol in node.meta.get("unbacked_bindings") or ()
-            )
-            and private.TracingContext.try_get()
-        ):
-            private.rebind_unbacked(shape_env, node, result)
-        return result
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target is not checkpoint:
-            if reason := pieces.why_in_pytorch(target, args, kwargs):
-                raise Untraceable(reason)
-            result = super().call_function(target, args, kwargs)
-            if reason := formulas.why_not_traced(target, result):
-                raise Untraceable(reason)
-            return result
-        with self._tracer.checkpoint():
-            return _Interpreter(args[0], self._tracer).run(*args[1:])
+    return next((n for n in map(number_of, placeholder.users) if n is not None), None)

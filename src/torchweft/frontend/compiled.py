@@ -23,14 +23,16 @@ from torchweft.compat.attributes import function_of, version_of
 from torchweft.compat.batches import Gradients
 from torchweft.core import graph as aten_graph
 from torchweft.core.errors import CaptureError, Untraceable
+from torchweft.core.options import Options
 from torchweft.core.randomness import draw_seed
 from torchweft.core.records import Compilation, GraphRecord
 from torchweft.core.symbolic import SEED, Values
 from torchweft.frontend.autograd.backward import Backward
 from torchweft.frontend.autograd.derivative import ArgumentKey, Retraceable
-from torchweft.frontend.autograd.joint import Argument, Component, Function, trace_joint
+from torchweft.frontend.autograd.joint import Component, Function
 from torchweft.frontend.autograd.overlap import OverlapCheck
 from torchweft.frontend.autograd.saved import as_saved, layouts_of
+from torchweft.frontend.autograd.traced import Traced, trace
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
@@ -65,36 +67,27 @@ class CompiledFunction:
     def __init__(
         self,
         function: Function,
-        arguments: Sequence[Argument],
-        tracer: Tracer,
+        traced: Traced,
+        options: Options,
+        sizes: Sizes,
         compilation: Compilation,
-        record: GraphRecord,
-        is_step: bool = False,
+        record: GraphRecord | None = None,
     ) -> None:
-        """With `is_step` the function may hold a backward, and its results may be far apart."""
-        options, fake_mode = tracer.recorder.options, tracer.recorder.fake_mode
-        self._options, self._compilation = options, compilation
-        self._retraceable = Retraceable.here(function)
-        with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
-            self.joint = joint = trace_joint(function, arguments, tracer)
-        self._generator = aten_graph.drawing_device(joint.graph)
-        self._sizes = sizes = Sizes(fake_mode.shape_env)
-        targets, saved = Targets.local(options), 0
-        if is_step and not joint.differentiable:
-            forward = pipeline.prepare_step(joint.graph, targets, options, sizes)
-        elif not joint.differentiable:
-            forward = pipeline.prepare_inference(joint.graph, targets, sizes)
-        else:
-            count = joint.output_count
-            self._parts = pipeline.prepare_joint(joint.graph, targets, options, sizes, count)
-            forward, saved = self._parts.forward, self._parts.saved
-        compiled = compile_or_recall(forward, targets, options, sizes, record, Activations(saved))
+        """`function` is what was traced. `record` is by default that of the forward."""
+        self._options, self._sizes, self._compilation = options, sizes, compilation
+        self._retraceable, record = Retraceable.here(function), record or compilation.forward
+        self.joint = joint = traced.joint
+        if traced.parts:
+            self._parts = traced.parts
+        targets = Targets.local(options)
+        activations = Activations(traced.parts.saved if traced.parts else 0)
+        compiled = compile_or_recall(joint.graph, targets, options, sizes, record, activations)
         self._forward, self._strides = pipeline.load(compiled.plan, record), compiled.strides
         # One node would free, and go on into, graphs that eager leaves for a later backward.
-        is_split = is_step and 1 < len(joint.components) <= _MOST_NODES
+        is_split = traced.is_step and 1 < len(joint.components) <= _MOST_NODES
         self._components = [*map(self._needs_of, joint.components)] if is_split else []
         self._bumped = [n for n, bumps in joint.written_inside.items() if bumps]
-        inputs = aten_graph.placeholders(forward)
+        inputs = aten_graph.placeholders(joint.graph)
         self._overlaps = OverlapCheck(inputs, joint.overwritten) if joint.overwritten else None
         self._lock = threading.RLock()
         self._backwards: dict[int, Backward] = {}
@@ -111,7 +104,7 @@ class CompiledFunction:
         if self._overlaps and self._overlaps(addresses, values):
             raise InputsOverlap
         if joint.draws:
-            values[SEED.name] = draw_seed(self._generator) if seed is None else seed
+            values[SEED.name] = draw_seed(joint.generator) if seed is None else seed
         if not joint.differentiable:
             results = self._results(flat, self._forward(inputs, values, None, addresses)[0], values)
         elif self._retraceable.is_grad_enabled:
@@ -291,13 +284,12 @@ class CompiledFunction:
     ) -> CompiledFunction:
         derivative = self._retraceable.derivative(self.joint, places, creates_graph)
         fake_mode = new_fake_mode(private.ShapeEnv())
+        tracer, record = Tracer(fake_mode, self._options), self._new_record()
         try:
+            traced = trace(derivative, key.release(fake_mode), tracer, record)
+            sizes = Sizes(fake_mode.shape_env)
             return CompiledFunction(
-                derivative,
-                key.release(fake_mode),
-                Tracer(fake_mode, self._options),
-                self._compilation,
-                self._new_record(),
+                derivative, traced, self._options, sizes, self._compilation, record
             )
         except Untraceable as cause:
             raise CaptureError(

@@ -32,13 +32,16 @@ class Sizes:
                 env.backed_var_to_val[symbol] = sympy.sympify(hint)
         return cls(env)
 
-    def facts(self, symbols: Iterable[sympy.Symbol]) -> Facts:
+    def facts(self, symbols: Iterable[sympy.Symbol] | None = None) -> Facts:
+        """By default, of every symbol."""
+
         def plain(number: Any) -> Any:
             if getattr(number, "is_Integer", False):
                 return int(number)
             return float(number) if getattr(number, "is_Float", False) else None
 
         hints = self._env.backed_var_to_val
+        symbols = self._env.var_to_range if symbols is None else symbols
         bounds = {symbol: self._env.bound_sympy(symbol) for symbol in symbols}
         return {s: (plain(x.lower), plain(x.upper), plain(hints.get(s))) for s, x in bounds.items()}
 

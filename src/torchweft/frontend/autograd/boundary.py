@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from torch.fx import Node
 from torchweft.compat.attributes import base_of
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import strided_view
-from torchweft.core.symbolic import SYMBOLIC_TYPES, Values, deferred_evaluator, frozen
+from torchweft.core.symbolic import SYMBOLIC_TYPES, Deferred, Values, frozen
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.aliasing import Storage, Storages, geometry
 
 Take = Callable[[Sequence[Any], Sequence[Any], Values], Any]
-"""From the inputs, the results of the level below, and the symbols' values."""
+"""From the inputs, the results of the level below, and the symbols' values.
+
+It is no closure, so that the cache of programs can hold it."""
 
 
 @dataclass(frozen=True)
@@ -49,27 +52,34 @@ class Written:
     bumps_version: bool
 
 
+def _take_view(source: Take, place: Deferred, detaches: bool, *call: Any) -> Tensor:
+    view = strided_view(source(*call), *place(call[-1]))
+    return view.detach() if detaches else view
+
+
+def _take_input(position: int, inputs: Sequence[Any], results: Any, values: Values) -> Any:
+    return inputs[position]
+
+
+def _take_result(position: int, inputs: Any, results: Sequence[Any], values: Values) -> Any:
+    return results[position]
+
+
+def _take_value(value: Any, inputs: Any, results: Any, values: Values) -> Any:
+    return value(values) if isinstance(value, Deferred) else value
+
+
 def _view_taker(source: Take, tensor: Tensor, storage: Storage, detaches: bool) -> Take:
-    strides, offset = storage.place_of(tensor)
-    place = deferred_evaluator((tuple(tensor.shape), strides, offset))
-
-    def take(inputs: Sequence[Any], results: Sequence[Any], values: Values) -> Tensor:
-        base = source(inputs, results, values)
-        return (
-            strided_view(base, *place(values)).detach()
-            if detaches
-            else strided_view(base, *place(values))
-        )
-
-    return take
+    place = Deferred((tuple(tensor.shape), *storage.place_of(tensor)))
+    return partial(_take_view, source, place, detaches)
 
 
 def _input(position: int) -> Take:
-    return lambda inputs, results, values: inputs[position]
+    return partial(_take_input, position)
 
 
 def _result(position: int) -> Take:
-    return lambda inputs, results, values: results[position]
+    return partial(_take_result, position)
 
 
 def is_plain_view(tensor: Tensor) -> bool:
@@ -113,10 +123,8 @@ class Boundary:
 
     def _take(self, output: Any, position: int) -> Take:
         if not isinstance(output, Tensor):
-            if not isinstance(output, SYMBOLIC_TYPES):
-                return lambda inputs, results, values: output
-            compute = deferred_evaluator(output)
-            return lambda inputs, results, values: compute(values)
+            is_symbolic = isinstance(output, SYMBOLIC_TYPES)
+            return partial(_take_value, Deferred(output) if is_symbolic else output)
         if id(output) in self._inputs:
             return _input(self._inputs[id(output)])
         is_plain, base = subclasses.parts(output)[0] is output, base_of(output)

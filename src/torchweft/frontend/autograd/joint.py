@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -68,6 +69,8 @@ class JointTrace:
     binders: dict[str, Binder]
     has_subclasses: bool
     draws: bool
+    generator: str
+    """The device whose generator gives the seed."""
     results: list[Result]
     result_parts: list[Take]
     result_assemblers: list[Assembler]
@@ -135,16 +138,21 @@ def _stand_in(tracer: Tracer, argument: Argument) -> Any:
     return example
 
 
+def _bound(position: int, method: str | None, dims: tuple[int, ...], flat: Sequence[Any]) -> Any:
+    return getattr(flat[position], method)(*dims) if method else flat[position]
+
+
 def _binders(flat: Sequence[Any], arguments: Sequence[Argument]) -> dict[str, Binder]:
-    found: list[tuple[Any, Binder]] = []
+    found: list[tuple[Any, ...]] = []
     numbers = [a.number for a in arguments for _ in subclasses.parts(a.example)]
     for n, value in enumerate(flat):
         if isinstance(value, Tensor):
-            found += [(s, lambda f, n=n, d=d: f[n].stride(d)) for d, s in enumerate(value.stride())]
-            found += [(s, lambda f, n=n, d=d: f[n].size(d)) for d, s in enumerate(value.shape)]
-            found.append((numbers[n], lambda f, n=n: f[n].item()))  # type: ignore[misc]
-    found += [(x, lambda f, n=n: f[n]) for n, x in enumerate(flat) if isinstance(x, SYMBOLIC_TYPES)]
-    return {frozen(s).name: bind for s, bind in found if isinstance(frozen(s), sympy.Symbol)}
+            found += [(s, n, "stride", (d,)) for d, s in enumerate(value.stride())]
+            found += [(s, n, "size", (d,)) for d, s in enumerate(value.shape)]
+            found.append((numbers[n], n, "item", ()))
+    found += [(x, n, None, ()) for n, x in enumerate(flat) if isinstance(x, SYMBOLIC_TYPES)]
+    symbols = ((frozen(number), place) for number, *place in found)
+    return {s.name: partial(_bound, *place) for s, place in symbols if isinstance(s, sympy.Symbol)}
 
 
 def _autocast_state() -> list[Any]:
@@ -259,16 +267,17 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
             subclasses.parts(x)[0] is not x for x in (*inputs, *boundary.tensors, *gradients)
         ),
         draws=recorder.draws > 0,
+        generator=aten_graph.drawing_device(graph),
         results=boundary.results,
         result_parts=result_parts,
-        result_assemblers=[*map(Assembler, boundary.tensors)],
+        result_assemblers=[*map(Assembler.of, boundary.tensors)],
         differentiable=differentiable,
         components=_components(
             tracer.reach or {}, len(differentiable), {n: before[n].edge for n in differentiated}
         ),
         tangent_structures=[*map(subclasses.Structure.of, tangents)],
         differentiated=differentiated,
-        gradient_assemblers=[None if g is None else Assembler(g) for g in gradients],
+        gradient_assemblers=[None if g is None else Assembler.of(g) for g in gradients],
         outputs=boundary.takes,
         written_outside=written_outside,
         written_inside=written_inside,

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from torchweft.compat import dynamo, private
-from torchweft.core.symbolic import SYMBOLIC_TYPES, deferred_evaluator, frozen
+from torchweft.core.symbolic import SYMBOLIC_TYPES, Deferred, frozen
 from torchweft.frontend import recurrent
 from torchweft.frontend.dynamo import formulas
 from torchweft.frontend.tracing import loops
@@ -160,7 +160,7 @@ def matcher(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
         frozen(x).name: n for n, x in enumerate(examples) if isinstance(frozen(x), sympy.Symbol)
     }
     tensors = {n: (x.dtype, x.requires_grad) for n, x in enumerate(examples) if torch.is_tensor(x)}
-    layouts = deferred_evaluator([_layout(examples[n]) for n in tensors])
+    layouts = Deferred([_layout(examples[n]) for n in tensors])
 
     def matches(args: Sequence[Any]) -> bool:
         expected = layouts({name: args[n] for name, n in symbols.items()})

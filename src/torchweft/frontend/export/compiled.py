@@ -21,6 +21,7 @@ from torchweft.core.records import Compilation
 from torchweft.core.registry import registry
 from torchweft.core.symbolic import Values, all_of, frozen
 from torchweft.frontend.autograd.joint import Argument
+from torchweft.frontend.autograd.traced import trace
 from torchweft.frontend.backend import Backend
 from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
 from torchweft.frontend.export.aot import from_pytorch
@@ -32,6 +33,7 @@ from torchweft.frontend.export.signature import name_of
 from torchweft.frontend.export.split import SplitGraph
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer
+from torchweft.lowering.sizes import Sizes
 
 
 def compile_joint(joint: Any, **options: Any) -> Callable[..., Any]:
@@ -86,12 +88,10 @@ class _Variant:
             arguments += map(Argument, symbols.values())
             self.interpreter = JointInterpreter(split)
             try:
+                run, tracer = self.interpreter, Tracer(fake_mode, options)
+                traced = trace(run, arguments, tracer, compilation.forward)
                 self.function = CompiledFunction(
-                    self.interpreter,
-                    arguments,
-                    Tracer(fake_mode, options),
-                    compilation,
-                    compilation.forward,
+                    run, traced, options, Sizes(self._env), compilation
                 )
             except Untraceable as cause:
                 raise CaptureError(f"Weft cannot compile this graph, because {cause}.") from cause

@@ -69,8 +69,8 @@ class Host:
                 assembly.define(step.name, assembly.number(step.formula))
         for symbol in self._scalars.shape_env.backed_var_to_val:
             self._define_symbols(symbol)
-        for fact, subject in self._scalars.conditions():
-            assembly.require(assembly.number(fact), _LEFT.format(subject))
+        for fact in self._scalars.facts():
+            assembly.require(assembly.number(fact), _LEFT.format(self._scalars.subject_of(fact)))
 
     def after_the_program(self) -> None:
         for step in self._arithmetic.steps:

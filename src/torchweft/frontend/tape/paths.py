@@ -26,7 +26,8 @@ from torchweft.frontend.tape.entries import Entry, Guide, Key, Numbers, Outcome,
 from torchweft.frontend.tape.forecast import Forecast
 from torchweft.frontend.tape.modes import INFERENCE, clean_slate
 from torchweft.frontend.tape.observation import HEAVY
-from torchweft.frontend.tape.program import Call, EntryFails, NeedsCut, Program
+from torchweft.frontend.tape.program import Program
+from torchweft.frontend.tape.trace import Call, EntryFails, NeedsCut
 
 MOST_WHOLE_PROGRAMS = 16
 """Of those that hold a backward or an optimizer's step."""

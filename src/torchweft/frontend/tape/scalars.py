@@ -58,7 +58,8 @@ class Scalars:
         """A symbol, and the one-element inputs that must all have its value."""
         self.derived: list[Formula] = []
         """Symbols that follow from the inputs."""
-        self._origins: dict[str, set[str]] = {}
+        self.origins: dict[str, set[str]] = {}
+        """What each symbol depends on, in the user's words."""
         self._sizes: list[Any] = []
         self._shared: dict[Any, tuple[Any, list[Node]]] = {}
         self._rounded: dict[Any, Any] = {}
@@ -73,7 +74,7 @@ class Scalars:
         env, source = self.shape_env, self._source()
         value = value if isinstance(value, int) else float(value)
         symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
-        self._origins[str(symbol)] = set(origins)
+        self.origins[str(symbol)] = set(origins)
         create = env.create_symintnode if isinstance(value, int) else env.create_symfloatnode
         return create(symbol, hint=value, source=source)
 
@@ -82,12 +83,12 @@ class Scalars:
         env, source = self.shape_env, self._source()
         symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
         self._sizes.append(symbol >= 2)
-        self._origins[str(symbol)] = {origin}
+        self.origins[str(symbol)] = {origin}
         return env.create_symintnode(symbol, hint=value, source=source)
 
     def _origins_of(self, expr: Any) -> list[str]:
         symbols = getattr(expr, "free_symbols", ())
-        return sorted({origin for s in symbols for origin in self._origins.get(s.name, ())})
+        return sorted({origin for s in symbols for origin in self.origins.get(s.name, ())})
 
     def item(self, node: Any, real: Callable[[Node], tuple[Tensor, Any]]) -> Any:
         """The value of a one-element node, if the host can follow it from an input; else None.
@@ -150,9 +151,8 @@ class Scalars:
         """All that the trace has assumed of the symbols."""
         return self._sizes + [guard.expr for guard in self.shape_env.guards]
 
-    def conditions(self) -> list[tuple[Any, str]]:
-        """Each fact, with what it is about."""
-        return [(fact, " or ".join(self._origins_of(fact)) or "a number") for fact in self.facts()]
+    def subject_of(self, fact: Any) -> str:
+        return " or ".join(self._origins_of(fact)) or "a number"
 
 
 def _type_compared(node: Node) -> Any:

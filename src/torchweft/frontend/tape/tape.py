@@ -35,7 +35,8 @@ from torchweft.frontend.tape.operands import History, Layout, Slots
 from torchweft.frontend.tape.paths import Paths
 from torchweft.frontend.tape.pending import Pending
 from torchweft.frontend.tape.playing import play
-from torchweft.frontend.tape.program import Call, Program
+from torchweft.frontend.tape.program import Program
+from torchweft.frontend.tape.trace import Call
 
 UNKNOWN = object()
 _UNHELD = 2

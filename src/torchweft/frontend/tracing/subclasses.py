@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchweft.compat.private import is_traceable_wrapper_subclass
 from torchweft.core.errors import Untraceable
-from torchweft.core.symbolic import Values, deferred_evaluator
+from torchweft.core.symbolic import Deferred, Values
 
 
 def parts(value: Any) -> list[Any]:
@@ -59,12 +59,17 @@ def outer_layouts(value: Any) -> list[tuple[Any, Any]]:
     ]
 
 
+@dataclass(frozen=True)
 class Assembler:
     """Builds tensors like a traced one."""
 
-    def __init__(self, traced: Tensor) -> None:
-        self.structure, self.count = Structure.of(traced), len(parts(traced))
-        self._layouts = deferred_evaluator(outer_layouts(traced))
+    structure: Structure
+    count: int
+    layouts: Deferred
+
+    @classmethod
+    def of(cls, traced: Tensor) -> Assembler:
+        return cls(Structure.of(traced), len(parts(traced)), Deferred(outer_layouts(traced)))
 
     def __call__(self, plain: Iterator[Any], values: Values) -> Any:
-        return self.structure.build(plain, iter(self._layouts(values)))
+        return self.structure.build(plain, iter(self.layouts(values)))

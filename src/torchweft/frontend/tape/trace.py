@@ -1,0 +1,248 @@
+"""A tape as a function for the recorder, and what tracing it shows beside the graph."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from torchweft.caching.encoding import Line
+from torchweft.core import graph as aten_graph
+from torchweft.core.errors import Untraceable, WeftError
+from torchweft.core.options import Options
+from torchweft.core.records import GraphRecord
+from torchweft.core.symbolic import first_spelling, frozen
+from torchweft.frontend.autograd.joint import Argument
+from torchweft.frontend.autograd.traced import Traced, trace
+from torchweft.frontend.tape import gradients
+from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.operands import History
+from torchweft.frontend.tape.playing import play
+from torchweft.frontend.tape.scalars import Formula, Scalars
+from torchweft.frontend.tape.symbols import Symbols
+from torchweft.frontend.tracing.fake_mode import new_fake_mode
+from torchweft.frontend.tracing.recorder import Recorder
+from torchweft.frontend.tracing.tracer import Tracer, reach_of
+
+_LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
+_INTERIOR = "this result outlives the step, and so does one that is computed from it. Detach one"
+_MOST_INTERIOR = 16
+
+
+class Call(NamedTuple):
+    """A tape that is about to run."""
+
+    entries: Sequence[Entry]
+    numbers: Sequence[Numbers]
+    tensors: Sequence[Any]
+    """By slot. Only the inputs are real."""
+    live: Collection[int]
+    """The results that Python still holds."""
+    is_last: bool = False
+    """Whether they leave the session, which then cannot see whose gradient is asked for."""
+
+
+class EntryFails(Untraceable):
+    def __init__(self, entry: Entry, cause: object) -> None:
+        super().__init__(cause)
+        self.entry = entry
+
+
+class NeedsCut(Untraceable):
+    """The results of the entries must be inputs of what follows, to get their own gradients."""
+
+    def __init__(self, entries: Sequence[Entry], cause: str) -> None:
+        super().__init__(cause)
+        self.entries = entries
+
+
+class _ItemRecorder(Recorder):
+    """Gives an optimizer a symbol for `item()` of its count, which the host can read beforehand."""
+
+    item: Callable[[Node], Any]
+
+    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        is_item = op is torch.ops.aten._local_scalar_dense.default
+        if is_item and (value := self.item(self.storages.read(args[0]))) is not None:
+            return value
+        return super()._dispatch(op, args, kwargs)
+
+
+class Findings(NamedTuple):
+    """Plain data, which the cache of programs holds with the graph."""
+
+    leaves: list[int]
+    freed: list[int]
+    """The slots, of outputs or of written inputs, whose graph a backward has used up."""
+    interior: list[int]
+    """The outputs from which others are computed."""
+    items: list[tuple[str, aten_graph.TensorType, list[int]]]
+    """The symbol of each count of an optimizer, its type, and the slots that must all hold it."""
+    derived: list[Formula]
+    facts: list[Any]
+    origins: dict[str, set[str]]
+    """Of the symbols that the trace made."""
+    pinned: list[int]
+    """The places among the numbers that the trace has compiled in, although they vary."""
+
+
+class TapeFunction:
+    """It takes the tape's inputs, and then a number for each of `names`.
+
+    With `fixed`, the numbers that have varied are compiled in as they are now.
+    """
+
+    def __init__(self, call: Call, fixed: bool) -> None:
+        self.entries, self.outputs = tuple(call.entries), sorted(call.live)
+        self.inputs = [slot for entry in self.entries for slot in entry.inputs]
+        self._is_last, self._checked = call.is_last, _only_checked(self.entries, call.live)
+        self.scalars = Scalars()
+        symbols, pairs = Symbols(self.scalars), zip(self.entries, call.numbers, strict=False)
+        self.numbers = [symbols.of(entry, numbers, fixed) for entry, numbers in pairs]
+        self._symbols, self.names = symbols.made, [first_spelling(x).name for x in symbols.made]
+
+    def description(self) -> Any:
+        """All that a trace reads of the tape."""
+        entries = [(entry.key, entry.outcome, Line(entry.line)) for entry in self.entries]
+        return entries, self.numbers, self._symbols, self.outputs, self._is_last
+
+    def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
+        env = self.scalars.shape_env
+        tracer = Tracer(fake_mode := new_fake_mode(env), options, _ItemRecorder)
+        tracer.recorder.item = functools.partial(self._item, tensors)  # type: ignore[attr-defined]
+        tracer.given_symbols = lambda: {symbol.name for symbol in env.backed_var_to_val}
+        arguments = [*self._examples(fake_mode), *map(Argument, self._symbols)]
+        with warnings.catch_warnings(action="ignore"):  # The first sight has shown them.
+            return trace(self, arguments, tracer, record, is_step=True)
+
+    def findings(self) -> Findings:
+        """Only after lowering, which may add conditions."""
+        scalars, numbers = self.scalars, itertools.chain.from_iterable(self.numbers)
+        return Findings(
+            self._leaves,
+            self._freed,
+            [*self._interior],
+            [
+                (s, nodes[0].meta["type"], [*map(self._slot_of, nodes)])
+                for s, nodes in scalars.items
+            ],
+            scalars.derived,
+            scalars.facts(),
+            {name: own for name, own in scalars.origins.items() if name not in self.names},
+            pinned=[
+                place
+                for place, number in enumerate(numbers)
+                if isinstance(first_spelling(number), sympy.Symbol)
+                and not isinstance(frozen(number), sympy.Basic)
+            ],
+        )
+
+    def _examples(self, fake_mode: Any) -> list[Argument]:
+        examples = []
+        for entry, numbers in zip(self.entries, self.numbers, strict=True):
+            for kind, layout in zip(entry.kinds, entry.layouts(numbers), strict=True):
+                with fake_mode:
+                    like = torch.empty_strided(*layout, dtype=kind.dtype, device=kind.device)
+                examples.append(Argument(like, kind.requires_grad, kind.history is History.NONE))
+        return examples
+
+    def _slot_of(self, placeholder: Node) -> int:
+        return self.inputs[int(placeholder.name.removeprefix("input"))]
+
+    def _item(self, tensors: Sequence[Any], node: Node) -> Any:
+        def real(placeholder: Node) -> tuple[Tensor, Any]:
+            """An optimizer's counts go in step, so those of one name are one number to the host."""
+            slot = self._slot_of(placeholder)
+            return tensors[slot], self._roles.get(slot)
+
+        return self.scalars.item(node, real)
+
+    @functools.cached_property
+    def _roles(self) -> dict[int, Any]:
+        return {
+            slot: (position, role)
+            for position, entry in enumerate(self.entries)
+            if entry.is_update
+            for slot, role in entry.func.state([*entry.operands])
+        }
+
+    def __call__(self, tracer: Tracer, args: Sequence[Any]) -> list[Tensor]:
+        """A higher derivative traces this again, with plain numbers for the symbols."""
+        count, current = len(self.inputs), self.entries[0]
+        tensors: list[Any] = [None] * self.entries[-1].end
+        for slot, tensor in zip(self.inputs, args[:count], strict=True):
+            tensors[slot] = tensor
+        given = dict(zip(self.names, args[count:], strict=True))
+        numbers = [
+            [given.get(getattr(first_spelling(x), "name", ""), x) for x in own]
+            for own in self.numbers
+        ]
+        before = {slot: tensors[slot].grad_fn for slot in self.inputs}
+
+        def announce(entry: Entry) -> None:
+            nonlocal current
+            current = entry
+            tracer.move_to(entry.line)
+
+        def region(number: int | None) -> Any:
+            return contextlib.nullcontext() if number is None else tracer.checkpoint()
+
+        try:
+            kept = {*self.inputs, *self.outputs, *self._checked}
+            play(self.entries, numbers, tensors, kept, region, announce)
+        except WeftError:
+            raise
+        except Exception as error:
+            raise EntryFails(current, str(error).partition("\n")[0].rstrip(".")) from error
+        return self._results(tensors, before)
+
+    def _results(self, tensors: list[Any], before: dict[int, Any]) -> list[Tensor]:
+        """Only a tensor whose graph is still open is differentiable through the program."""
+        kinds = [kind for entry in self.entries for kind in entry.kinds]
+        pairs = zip(self.inputs, kinds, strict=True)
+        freed = {before[slot] for slot, kind in pairs if kind.history is History.FREED}
+        rewired = [slot for slot, node in before.items() if tensors[slot].grad_fn is not node]
+        trained = [slot for slot in (*self.outputs, *rewired) if tensors[slot].requires_grad]
+        self._leaves = [slot for slot in trained if tensors[slot].is_leaf]
+        self._freed = [slot for slot in trained if gradients.is_freed(tensors[slot], freed)]
+        closed = {*self._leaves, *self._freed}
+        still_open = [slot for slot in trained if slot not in closed]
+        reach = reach_of([tensors[slot] for slot in still_open])
+        reached = {id(getattr(node, "variable", None)) for node in reach}
+        for slot in (slot for slot in self._leaves if id(tensors[slot]) in reached):
+            maker = (entry for entry in self.entries if slot in entry.outcome.leaves)
+            raise NeedsCut([next(maker, self.entries[-1])], _LEAF)
+        self._interior = {
+            slot: next(x for x in self.entries if slot in x.results)
+            for n, slot in enumerate(still_open)
+            if slot not in rewired and reach[tensors[slot].grad_fn] != 1 << n
+        }
+        makers = sorted({*self._interior.values()} - {self.entries[-1]}, key=lambda x: x.end)
+        if self._is_last and 0 < len(makers) <= _MOST_INTERIOR:
+            raise NeedsCut(makers, _INTERIOR)
+        for slot in closed.intersection(rewired):
+            tensors[slot].detach_()
+        checks = [tensors[n].detach().sum() for n in self._checked]
+        return [tensors[n].detach() if n in closed else tensors[n] for n in self.outputs] + checks
+
+
+def _only_checked(entries: Sequence[Entry], live: Collection[int]) -> list[int]:
+    """Results that nothing may need, but that are computed so that a bad label still raises."""
+    needed, checked = set(live), []
+    for entry in reversed(entries):
+        returned = [slot for slot in entry.outcome.returns if slot is not None]
+        is_needed = bool(entry.outcome.writes) or not needed.isdisjoint(returned)
+        if entry.outcome.checks and not is_needed and entry.results:
+            checked.append(entry.results[0])
+        elif not is_needed or gradients.is_backward(entry):
+            continue
+        needed.update(entry.operands)
+    return checked
