@@ -86,6 +86,7 @@ conformance: $(INSTALLED)
 fuzz: $(INSTALLED)
 	PYTHONPATH=tests $(BIN)/python -m programs --count 1000 $(ARGS)
 	PYTHONPATH=tests $(BIN)/python -m programs.steps --count 2000 $(ARGS) $(STEP_ARGS)
+	PYTHONPATH=tests $(BIN)/python -m programs.masked --count 200 $(ARGS)
 
 # Kernels form addresses for lanes they never touch, and cast out-of-range floats as eager does.
 SANITIZERS := -g -fsanitize=address,undefined -fno-sanitize=pointer-overflow,float-cast-overflow \

@@ -25,6 +25,7 @@ from torchweft.graph.hoisting import hoist_from_loops
 from torchweft.graph.partition import Partition, partition
 from torchweft.graph.products import merge_products
 from torchweft.graph.rematerialise import rematerialise
+from torchweft.graph.rows import skip_rows
 from torchweft.graph.simplify import simplify, without_dead_nodes
 from torchweft.ir.index import Shape
 from torchweft.ir.loops import Kernel, Program
@@ -73,9 +74,11 @@ def prepare_inference(graph: Graph, targets: Targets, sizes: Sizes) -> Graph:
 @reports_failures
 def prepare_step(graph: Graph, targets: Targets, options: Options, sizes: Sizes) -> Graph:
     """For a graph that holds its own backward and runs whole."""
+    skipping = partial(skip_rows, sizes=sizes, machines=targets.machine)
     passes: list[Pass] = [
         simplify,
         partial(fuse_attention, machines=targets.machine),
+        *([skipping] if options.skip_rows else []),
         partial(rematerialise, sizes=sizes, memory_budget=options.memory_budget),
     ]
     return _through(passes, graph)

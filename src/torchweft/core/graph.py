@@ -3,7 +3,7 @@
 `node.meta` holds `type` (a `TensorType`, a number, or a sequence of them), `line` (the user's)
 and, where they apply, these: `view`; `binds`, the symbols that only its result reveals;
 `checkpoint`, the number of its region; `backward`, with a bit set for each differentiable output
-from which autograd reaches it.
+from which autograd reaches it; `obstacle`, a remark on why a product computes all of its rows.
 
 The functions below are the operators that Weft adds to ATen; their bodies are what they mean.
 """
@@ -15,6 +15,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 from torch import Tensor
@@ -135,6 +136,36 @@ def write_back(target: Tensor, value: Tensor) -> None:
 def uniform(stream: int, shape: Sequence[int]) -> Tensor:
     """Numbers in [0, 1): a pure function of the call's seed, `stream` and the position."""
     raise NotImplementedError("only generated code has the seed")
+
+
+def list_rows(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The positions where a vector is true, and the place of each position in that list, or -1.
+
+    The list is filled up with -1 to one of a few lengths, since each length needs its own tables.
+    """
+    found = mask.numpy().nonzero()[0]
+    step = max(1 << len(found).bit_length() >> 4, 4)
+    rows = np.full(min(max(-(-len(found) // step), 1) * step, len(mask)), -1)
+    places = np.full(len(mask), -1)
+    rows[: len(found)], places[found] = found, np.arange(len(found))
+    return torch.from_numpy(rows), torch.from_numpy(places)
+
+
+def take_rows(x: Tensor, count: int, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    """These rows of `x`, seen as `count` rows. One that is out of range is all zeros."""
+    rows = rows.flatten()
+    taken = x.reshape(count, -1)[rows.clamp(0, count - 1)]
+    return taken.masked_fill(((rows < 0) | (rows >= count))[:, None], 0).view(shape)
+
+
+def checked_index(index: Tensor, extent: int, ignored: int | None) -> Tensor:
+    """Raises as `gather` would for this index or, with `ignored`, as a loss would for a label."""
+    zeros = torch.zeros(()).expand(index.numel(), extent)
+    if ignored is None:
+        zeros.gather(1, index.reshape(-1, 1))
+    else:
+        torch.nn.functional.nll_loss(zeros, index.flatten(), ignore_index=ignored)
+    return index.clone()
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Summary:
     memory: tuple[tuple[str, int], ...] = ()
     saved_bytes: int = 0
     arena_bytes: int = 0
+    obstacles: tuple[Remark, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,8 @@ class GraphRecord:
     arena_bytes: int = 0
     calls: list[tuple[str, Remark]] = field(default_factory=list)
     """Each operator among `fallbacks` and `library_calls`, with where and why."""
+    obstacles: list[Remark] = field(default_factory=list)
+    """Each line that keeps large products from skipping rows."""
     memory: list[tuple[str, int]] = field(default_factory=list)
     """Each kernel or call in order, with the bytes that are live during it, inputs aside."""
     saved_bytes: int = 0
@@ -162,6 +165,7 @@ class GraphRecord:
         for call in summary.calls:
             (self.library_calls if call.reason is None else self.fallbacks).append(call.operator)
             self.calls.append((call.operator, Remark(call.line, call.reason or "")))
+        self.obstacles += summary.obstacles
         self.memory += summary.memory
         self.saved_bytes += summary.saved_bytes
         self.arena_bytes = summary.arena_bytes

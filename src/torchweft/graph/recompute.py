@@ -35,7 +35,12 @@ _WORTHWHILE = 0.97
 # Inside a checkpoint, memory counts for this much more than time.
 _CHECKPOINT_WEIGHT = 10_000
 
-_GATHERS = {aten.embedding.default, aten.index.Tensor, aten.index_select.default}
+_GATHERS = {
+    aten.embedding.default,
+    aten.index.Tensor,
+    aten.index_select.default,
+    aten_graph.take_rows,
+}
 _CHEAP_NAMES = """
     add sub rsub mul div neg abs where masked_fill relu clamp clamp_min clamp_max maximum minimum eq
     ne lt le gt ge _to_copy native_dropout_backward addcmul bitwise_and bitwise_or bitwise_not

@@ -23,7 +23,12 @@ from torchweft.ir.plan import Buffer, Live, Plan, View
 
 _CLASSES: dict[str, Any] = {
     kind.__name__: kind
-    for kind in (*vars(classes).values(), records.KernelSummary, records.CallSummary)
+    for kind in (
+        *vars(classes).values(),
+        records.KernelSummary,
+        records.CallSummary,
+        records.Remark,
+    )
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and kind is not Live
 }
 _FIELDS = {kind: [field.name for field in dataclasses.fields(kind)] for kind in _CLASSES.values()}

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchweft.core import graph
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
@@ -178,6 +179,30 @@ def scatter_reduce(b: Builder, *args: Any) -> Value:
     if args[-2:] != ("sum", True):
         raise Declined
     return scatter(b, *args[:-2], adds=True)
+
+
+@RULES(graph.take_rows)
+def take_rows(b: Builder, x: Value, count: Any, rows: Value, _: Any) -> Value:
+    extent = b.sizes.size(count)
+    width: Any = ix.exact_quotient(x.count, extent)
+    x, rows = x.reshape((extent, width)), rows.reshape([rows.count])
+
+    def element(n: Index, column: Index) -> Expr:
+        row = rows.at(n)
+        is_there = (row >= 0) & (row < ex.position(extent))
+        return ex.select(is_there, x.at(ex.Indirect(row, extent, False, None).index, column), 0)
+
+    return b.stage(Value((rows.count, width), x.dtype, element).reshape(b.out.shape))
+
+
+@RULES(graph.checked_index)
+def checked_index(b: Builder, index: Value, extent: Any, ignored: int | None) -> Value:
+    def element(value: Expr) -> Expr:
+        counted = value if ignored is None else ex.select(value.eq(ignored), 0, value)
+        fault = _RUNTIME_ERROR if ignored is None else _BAD_LABEL
+        return ex.Checked(value.dtype, (value,), (_pick(counted, b.sizes.size(extent), fault),))
+
+    return b.map(index.shape, lambda *at: element(index.at(*at)))
 
 
 @RULES(aten.embedding)

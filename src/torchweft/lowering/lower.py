@@ -190,6 +190,8 @@ class _Lowering:
     def _generated(self, node: Node) -> Any:
         b, rule = self.builder, LOWERINGS.get(node.target)
         operands = [self._lowered[operand] for operand in node.all_input_nodes]
+        if node.target is aten_graph.list_rows:
+            raise BetterInPyTorch
         if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
             raise Declined
         if node.target is aten_graph.write_back:

@@ -19,6 +19,7 @@ Facts = Mapping[sympy.Symbol, tuple[Any, Any, Any]]
 class Sizes:
     def __init__(self, shape_env: Any) -> None:
         self._env = shape_env
+        self._counts: dict[sympy.Symbol, sympy.Integer] = {}
 
     @classmethod
     def knowing(cls, facts: Facts) -> Sizes:
@@ -65,13 +66,20 @@ class Sizes:
         least, hint = self._least(number), self.hint(number)
         return ix.Symbol(name, least, hint, number, self._is_unbacked(number)).index
 
+    def new_count(self, name: str, most: Size) -> Size:
+        """A symbol that the program itself binds. Schedules are chosen for its greatest value."""
+        symbol = sympy.Symbol(name, integer=True, positive=True)
+        self._env.var_to_range[symbol] = ValueRanges(1, int_oo)
+        self._counts[symbol] = sympy.Integer(ix.hint(most))
+        return self.size(symbol)
+
     def shape(self, numbers: Sequence[Any]) -> Shape:
         return tuple(map(self.size, numbers))
 
     def hint(self, number: Any) -> int:
         if isinstance(number, int):
             return number
-        known = self._env.backed_var_to_val
+        known = self._env.backed_var_to_val | self._counts
         hints = {s: known.get(s, sympy.Integer(_UNKNOWN_HINT)) for s in number.free_symbols}
         return int(number.xreplace(hints))
 

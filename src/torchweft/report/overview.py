@@ -8,7 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from torchweft.core.records import Compilation, Gain, GraphRecord, Remark
 from torchweft.frontend.dynamo.gain import backend_gain
+from torchweft.ir.plan import Call
 from torchweft.report import wording
+from torchweft.runtime.frame import SizesInCall
 
 
 class Overview:
@@ -38,6 +40,7 @@ class Overview:
             for name, remark in graph.calls
             if not remark.text
         )
+        self.skipped_rows = Counter(remark for graph in graphs for remark in _skipped_rows(graph))
         self.arena_bytes = max((graph.arena_bytes for graph in graphs), default=0)
         self.saved_bytes = max((graph.saved_bytes for graph in graphs), default=0)
         self.peak_bytes = max((live for graph in graphs for _, live in graph.memory), default=0)
@@ -63,6 +66,7 @@ class Overview:
             **({"cuts": self.cuts} if self._is_taped else {"graph breaks": self.graph_breaks}),
             "fallbacks": self.fallbacks,
             "library calls": self.library_calls,
+            **({"skipped rows": self.skipped_rows} if self.skipped_rows else {}),
         }
 
 
@@ -70,6 +74,16 @@ def _named_graphs(compilation: Compilation, number: int) -> Iterator[tuple[str, 
     yield f"Graph {number}, {wording.place(compilation.line)}", compilation.forward
     for n, backward in enumerate(compilation.backwards, 1):
         yield f"Graph {number}, backward" + (f" {n}" if n > 1 else ""), backward
+
+
+def _skipped_rows(graph: GraphRecord) -> Iterator[Remark]:
+    for executable in filter(None, (find() for find in graph.executables)):
+        for step in executable.plan.steps if executable.last_values else ():
+            if isinstance(step, Call) and step.operator == "list_rows":
+                size = SizesInCall(executable.last_values)
+                listed, total = (size(result.view.shape[0]) for result in step.results)
+                yield Remark(step.line, f"{1 - listed / total:.0%} of {total} in the last step")
+    yield from graph.obstacles
 
 
 def _fallbacks(graph: GraphRecord) -> Iterator[Remark]:

@@ -40,6 +40,8 @@ class Report:
         """Each place where Dynamo ended a graph or gave up a function, and why."""
         self.cuts: list[str] = [f"{x.line}: {x.text}" for x in overview.cuts]
         """Each place where a step stopped being one program, why, and how to avoid it."""
+        self.skipped_rows: list[str] = [f"{x.line}: {x.text}" for x in overview.skipped_rows]
+        """The share of its rows that each large product skipped, or the line that prevents it."""
         self.compile_seconds: float = overview.compile_seconds
         self.arena_bytes: int = overview.arena_bytes
         """The memory that each calling thread needs for intermediates, at the compiled sizes."""

@@ -43,6 +43,7 @@ class Executable:
     def __init__(self, plan: Plan, loaders: StepLoaders) -> None:
         self.plan, loader = plan, Loader(plan, {**_COMMON_STEPS, **loaders})
         self.runs: deque[Span] = deque(maxlen=RECENT_RUNS)
+        self.last_values: Values = {}
         self._actions = loader.actions(plan.steps)
         self._outputs = [*map(loader.reader, plan.outputs)]
         self._spare = [None] * (len(plan.tensors) - plan.input_count)
@@ -60,6 +61,7 @@ class Executable:
         started = time.perf_counter()
         results = self.run(inputs, values, activations, addresses)
         self.runs.append((started, time.perf_counter()))
+        self.last_values = values
         return results
 
     def run(

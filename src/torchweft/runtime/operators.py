@@ -20,6 +20,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "strided_view": aten_graph.strided_view,
     "strided_scatter": aten_graph.strided_scatter,
     "write_back": aten_graph.write_back,
+    "list_rows": aten_graph.list_rows,
     "get_rng_state": torch.get_rng_state,
     "set_rng_state": torch.set_rng_state,
 }

@@ -26,7 +26,8 @@ def summarise(
         if isinstance(step, Extern):
             call, name = step.call, step.call.origin.operator
             reason = None if call.is_library else call.reason
-            calls.append(CallSummary(name, call.origin.line, reason))
+            if call.origin.node.target is not aten_graph.list_rows:
+                calls.append(CallSummary(name, call.origin.line, reason))
         else:
             label = record.kernel_prefix(len(kernels))
             kernels[step] = _summary(step, nodes[step], label, sources[step])
@@ -34,7 +35,11 @@ def summarise(
         memory.append((name, live))
     saved = {view.buffer for view in program.outputs[len(program.outputs) - program.saved :]}
     saved_bytes = sum(ix.hint(buffer.bytes) for buffer in saved)
-    summary = Summary(tuple(kernels.values()), tuple(calls), tuple(memory), saved_bytes)
+    remarks = (node.meta.get("obstacle") for fused in nodes.values() for node in fused)
+    obstacles = tuple(dict.fromkeys(filter(None, remarks)))
+    summary = Summary(
+        tuple(kernels.values()), tuple(calls), tuple(memory), saved_bytes, 0, obstacles
+    )
     return summary, {kernel: each.name for kernel, each in kernels.items()}
 
 

@@ -7,6 +7,7 @@ the live step assigns to that state, the saved one overwrites the entry, so it m
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -230,7 +231,8 @@ class Writer:
 def _compile(trace: StepTrace) -> Executable:
     options, sizes = trace.recorder.options, Sizes(trace.scalars.shape_env)
     targets, record = Targets.local(options, Use(is_standalone=True)), GraphRecord()
-    graph = pipeline.prepare_step(trace.graph, targets, options, sizes)
+    every_row = replace(options, skip_rows=False)  # Only Python makes a list of rows.
+    graph = pipeline.prepare_step(trace.graph, targets, every_row, sizes)
     return pipeline.load(pipeline.compile(graph, targets, options, sizes, record), record)
 
 
