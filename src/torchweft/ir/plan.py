@@ -175,6 +175,8 @@ class Nest:
     cycles_per_step: float
     least_rows: int
     row_multiple: int
+    sortable_steps: Size = 0
+    """Of a scatter that can take its outer loop in any order: that loop's extent."""
 
 
 @dataclass(frozen=True)

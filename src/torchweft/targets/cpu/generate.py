@@ -13,11 +13,13 @@ from torchweft.targets.cpu.signature import NestFunction
 _UNIT_CHARACTERS = 12_000
 
 
-def write_functions(kernels: Iterable[Kernel], widths: Sequence[int]) -> dict[Nest, NestFunction]:
+def write_functions(
+    kernels: Iterable[Kernel], widths: Sequence[int], threads: int
+) -> dict[Nest, NestFunction]:
     def write(nest: Nest, kernel: Kernel) -> NestFunction:
         if isinstance(nest, Microkernel):
             return ROUTINES[type(nest)].write(nest)
-        return write_nest(nest, kernel.columns is not None, widths)
+        return write_nest(nest, kernel.columns is not None, widths, threads)
 
     return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
 

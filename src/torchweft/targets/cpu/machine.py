@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -32,8 +33,16 @@ class Cpu(Machine):
     cycles_per_byte = 0.12
     small_cycles = 18_000
     recompute_allowance = 4
-    serial_cycles = 3 * launch_cycles
-    """A kernel with no more work than this runs on one thread."""
+
+    @property
+    def waking_cycles(self) -> float:
+        """`launch_cycles` is for two threads. Each doubling is taken to add as much again."""
+        return self.launch_cycles * math.log2(max(self.threads, 2))
+
+    @property
+    def serial_cycles(self) -> int:
+        """A kernel with no more work than this runs on one thread."""
+        return round(1.5 * self.waking_cycles / (1 - 1 / max(self.threads, 2)))
 
     @classmethod
     def of(cls, processor: Processor, options: Options, uses_libraries: bool = True) -> Cpu:
@@ -76,4 +85,4 @@ class Cpu(Machine):
     def elapsed(self, cycles: float, rows: int) -> float:
         if rows < 2 or not self.is_worth_threads(cycles):
             return cycles
-        return self.launch_cycles + cycles * -(-rows // self.threads) / rows
+        return self.waking_cycles + cycles * -(-rows // self.threads) / rows

@@ -9,16 +9,25 @@ from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.loops import Fold, Nest, Running, Scatter, identity
 from torchweft.targets.cpu.signature import NestFunction, Signature, block
+from torchweft.targets.cpu.tiling import FEWEST_SORTING_THREADS
 from torchweft.targets.cpu.values import FULL, Item, ValueWriter, literal
 
 # A float32 sum moves into a float64 total after this many terms in each lane.
 _SHORT_SUM = 128
 
 
-def write_nest(nest: Nest, cuts_columns: bool, widths: Sequence[int]) -> NestFunction:
+def is_sortable(nest: Nest, threads: int) -> bool:
+    """Whether it is a scatter whose outer loop picks the destination, and that sorting may help."""
+    picking = ex.loops_of(ex.position(nest.owner[0])) if nest.owner else ()
+    return threads >= FEWEST_SORTING_THREADS and set(picking) == {0}
+
+
+def write_nest(nest: Nest, cuts_columns: bool, widths: Sequence[int], threads: int) -> NestFunction:
     """It may be built with any of `widths` as `LANES`, and is meant for the largest."""
     signature = Signature()
-    writer = _NestWriter(nest, cuts_columns, widths, ValueWriter(nest, signature))
+    writer = _NestWriter(
+        nest, cuts_columns, widths, is_sortable(nest, threads), ValueWriter(nest, signature)
+    )
     return signature.function(writer.scope(lambda: writer.level(0)))
 
 
@@ -31,10 +40,15 @@ def _items(roots: Iterable[ex.Expr]) -> list[Item]:
 
 class _NestWriter:
     def __init__(
-        self, nest: Nest, cuts_columns: bool, widths: Sequence[int], values: ValueWriter
+        self,
+        nest: Nest,
+        cuts_columns: bool,
+        widths: Sequence[int],
+        is_sortable: bool,
+        values: ValueWriter,
     ) -> None:
         self._nest, self._cuts_columns, self._values = nest, cuts_columns, values
-        self._widths, self._lanes = widths, max(widths)
+        self._widths, self._lanes, self._is_sortable = widths, max(widths), is_sortable
         self._outer = len(nest.extents) - nest.folded
         self._folds = [store for store in nest.stores if isinstance(store, Fold | Running)]
         targets = [store.target for store in nest.stores]
@@ -84,6 +98,9 @@ class _NestWriter:
         for item in _items([ex.position(owner)])[:-1]:
             if item in here:
                 values.define(item)
+        if self._is_sortable:
+            noted = f"tile->selection.owners[i0] = {values.index(owner)};"
+            values.lines += block("if (tile->selection.owners)", [noted, "continue;"])
         is_ours = f"is_within({values.index(owner)} - tile->begin, tile->end - tile->begin)"
         values.lines.append(f"if (!{is_ours}) {'continue' if depth else 'return'};")
 
@@ -122,6 +139,10 @@ class _NestWriter:
 
             return self.scope(write)
 
+        if depth == 0 and self._is_sortable:
+            head = "for (i64 at = tile->selection.first; at < tile->selection.last; at++)"
+            picked = "const i64 i0 = tile->selection.order ? tile->selection.order[at] : at;"
+            return block(head, [picked, *body(self._values.count)])
         if depth != self._nest.vector:
             head = f"for (i64 {counter} = {begin}; {counter} < {end}; {counter}++)"
             return block(head, body(self._values.count))

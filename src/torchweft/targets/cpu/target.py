@@ -24,6 +24,7 @@ from torchweft.targets.buffers import BufferTable, planned_faults
 from torchweft.targets.cpu import generate, library
 from torchweft.targets.cpu.launch import NativeTables, SegmentAction, entry_point
 from torchweft.targets.cpu.machine import Cpu
+from torchweft.targets.cpu.nests import is_sortable
 from torchweft.targets.cpu.tables import ARENA, NOTHING, buffers_of, make_tables
 from torchweft.targets.cpu.tiling import choose_tiling
 from torchweft.targets.target import Code, Target, Use
@@ -52,7 +53,7 @@ class CpuTarget(Target):
 class CpuCode(Code):
     def __init__(self, kernels: Sequence[Kernel], target: CpuTarget) -> None:
         self._machine, self._processor = target.machine, target.processor
-        self._functions = generate.write_functions(kernels, target.widths)
+        self._functions = generate.write_functions(kernels, target.widths, target.machine.threads)
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return generate.source_of(self._functions[n] for kernel in kernels for n in kernel.nests)
@@ -129,6 +130,9 @@ class CpuCode(Code):
             cycles_per_step=self._machine.cycles_per_step(nest),
             least_rows=limits.least_rows,
             row_multiple=limits.row_multiple,
+            sortable_steps=table.size(
+                nest.extents[0] if is_sortable(nest, self._machine.threads) else 0
+            ),
         )
 
     def arena_bytes(self, step: plan.Step, table: BufferTable) -> int:

@@ -5,8 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from torchweft.ir.plan import Blocks, Kernel, Segment
+from torchweft.ir.plan import Blocks, Kernel, Nest, Segment
 from torchweft.runtime.frame import SizeOf
+
+_LEAST_CYCLES_A_THREAD = 6_000
+"""With less work, a thread mostly fetches what other cores have in their caches."""
+_CYCLES_TO_SKIP, _CYCLES_TO_SORT = 2, 14
+"""One step of a scatter."""
+FEWEST_SORTING_THREADS = _CYCLES_TO_SORT // _CYCLES_TO_SKIP + 1
 
 
 class Tiling(NamedTuple):
@@ -18,28 +24,37 @@ class Tiling(NamedTuple):
     tile_rows: int
     tile_columns: int
     row_tasks: int
-    is_parallel: bool
+    threads: int
+    """Those that take tasks."""
 
 
 def choose_tiling(kernel: Kernel, segment: Segment, size: SizeOf) -> Tiling:
     rows = size(kernel.rows)
     cycles = sum(nest.cycles_per_step * size(nest.steps) for nest in kernel.nests)
     cycles *= size(kernel.trips) if kernel.body_length == 1 else 1
-    is_parallel = segment.threads > 1 and cycles > segment.serial_cycles
-    threads = segment.threads if is_parallel else 1
+    is_parallel = cycles > segment.serial_cycles
+    threads = min(segment.threads, math.ceil(cycles / _LEAST_CYCLES_A_THREAD)) if is_parallel else 1
     if kernel.blocks:
         return _in_blocks(kernel.blocks, rows, size(kernel.blocks.columns), threads)
     if kernel.cut == "destinations":
         # Each task walks every step, so more tasks are more work.
         share = max(math.ceil(rows / threads), 1)
-        return Tiling(rows, 1, share, share, 1, threads, is_parallel)
+        return Tiling(rows, 1, share, share, 1, threads, threads)
     most, multiple = _row_limits(kernel, size, max(rows, 1))
     if kernel.cut == "terms":
         tasks = segment.threads  # Each has its slice of the partial results.
         share = math.ceil(rows / tasks)
-        return Tiling(rows, 1, share, _even_pieces(share, most, multiple, 1), 1, tasks, is_parallel)
+        return Tiling(rows, 1, share, _even_pieces(share, most, multiple, 1), 1, tasks, threads)
     height = _even_pieces(rows, most, multiple, threads)
-    return Tiling(rows, 1, height, height, 1, math.ceil(rows / height), is_parallel)
+    return Tiling(rows, 1, height, height, 1, math.ceil(rows / height), threads)
+
+
+def should_sort(nest: Nest, kernel: Kernel, tiling: Tiling, segment: Segment, size: SizeOf) -> bool:
+    """Whether to sort a scatter's steps by task first, so that a task need not walk them all."""
+    saving = (_CYCLES_TO_SKIP * tiling.row_tasks - _CYCLES_TO_SORT) / tiling.threads
+    is_plain = kernel.trips == 1 and kernel.body_length == 1 and not kernel.blocks
+    pays = saving * size(nest.sortable_steps) > segment.serial_cycles
+    return is_plain and pays and size(nest.tiled_extent) > 0
 
 
 def _row_limits(kernel: Kernel, size: SizeOf, rows: int) -> tuple[int, int]:
@@ -60,7 +75,7 @@ def _in_blocks(limits: Blocks, rows: int, columns: int, threads: int) -> Tiling:
     if columns < count * limits.column_multiple:
         height, count = _even_pieces(rows, limits.most_rows, limits.row_multiple, threads), 1
     width = _even_pieces(columns, limits.most_columns, limits.column_multiple, count)
-    return Tiling(rows, columns, height, height, width, math.ceil(rows / height), threads > 1)
+    return Tiling(rows, columns, height, height, width, math.ceil(rows / height), threads)
 
 
 def _even_pieces(length: int, most: int, quantum: int, multiple: int) -> int:
