@@ -26,16 +26,3 @@ ON_COPIES = {
 """How PyTorch's graphs call an operator that writes, and what that means."""
 shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 aot_state_of = attrgetter("_aot_state")
-
-
-__all__ = [
-    "DerivedDim",
-    "DimHint",
-    "JointWithDescriptors",
-    "PythonReferenceAnalysis",
-    "StaticDim",
-    "aot_descriptors",
-    "reparametrized",
-    "sympy_interp",
-    "with_effects",
-]

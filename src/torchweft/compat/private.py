@@ -108,6 +108,10 @@ _function_mode_count = torch._C._len_torch_function_stack
 _EAGER_STANCE = eval_frame.DynamoStance("force_eager")
 
 
+class DispatchMode(TorchDispatchMode):
+    supports_higher_order_operators = True  # Otherwise PyTorch refuses to run one under the mode.
+
+
 def function_modes() -> list[Any]:
     """The outermost first."""
     return [*map(_function_mode_at, range(_function_mode_count()))]

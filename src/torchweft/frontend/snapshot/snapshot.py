@@ -168,10 +168,8 @@ class Snapshot(State):
                     self.kept[name] = _Kept(part, name, self._copies[storage])
 
 
-class _Operands(private.TorchDispatchMode):
+class _Operands(private.DispatchMode):
     """Shows the snapshot the tensors and generators that the call did not make itself."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__()

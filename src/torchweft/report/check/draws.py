@@ -66,10 +66,8 @@ def _streams(graph: Graph, values: Values) -> Iterator[tuple[int, _Stream]]:
             yield how.stream, _Stream(math.prod(evaluator(scores)(values)), True)
 
 
-class Replay(private.TorchDispatchMode):
+class Replay(private.DispatchMode):
     """A program begins where the generator's next number is its seed, and ends with its streams."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, draws: Draws) -> None:
         super().__init__()

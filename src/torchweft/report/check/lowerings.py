@@ -19,10 +19,8 @@ from torchweft.report.check.tolerance import Comparison, beyond_rounding
 from torchweft.report.check.verdict import Finding
 
 
-class LoweringAudit(private.TorchDispatchMode):
+class LoweringAudit(private.DispatchMode):
     """Runs each operator that Weft writes in terms of others beside what it writes."""
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()

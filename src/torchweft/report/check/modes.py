@@ -31,13 +31,11 @@ def _only_moves_views(op: Any) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or op.__name__.startswith("_unsafe_view")
 
 
-class Float64(private.TorchDispatchMode):
+class Float64(private.DispatchMode):
     """Keeps a float64 twin of each storage, and runs each operator on the twins too.
 
     What has no float64 form, or may not run twice, leaves its twin the result as it is.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -78,14 +76,12 @@ class Float64(private.TorchDispatchMode):
         return result
 
 
-class Jitter(private.TorchDispatchMode):
+class Jitter(private.DispatchMode):
     """Moves what enters and leaves each inexact operator by a few units in the last place.
 
     Trials 2n and 2n + 1 move opposite ways. So where rounding decides a ReLU, a maximum or the
     sign of an Adam step, one of the two decides it the other way.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, trial: int) -> None:
         super().__init__()
