@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchweft.compat.attributes import handle_of
 from torchweft.compat.private import storage_use_count
 from torchweft.ir import index as ix
 from torchweft.ir.plan import Plan
@@ -58,7 +59,7 @@ class Block:
     def is_idle(self) -> bool:
         """Whether nothing else refers to it, and its last user has left it as it was."""
         return (
-            storage_use_count(self._storage._cdata) == 1
+            storage_use_count(handle_of(self._storage)) == 1
             and sys.getrefcount(self._storage) == 2
             and (self._storage.nbytes(), self._storage.data_ptr()) == (self.size, self._address)
         )

@@ -8,9 +8,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves
 
 from torchweft.compat.private import OpOverload
+from torchweft.compat.pytree import tree_leaves
 from torchweft.core import graph as aten_graph
 from torchweft.ir import formulas, plan
 from torchweft.ir.loops import Extern
