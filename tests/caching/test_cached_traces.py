@@ -87,6 +87,19 @@ def test_a_warm_step_has_the_same_bits_for_any_learning_rate(traces):
     assert count == len(traces) == 1
 
 
+@pytest.mark.long
+def test_a_step_with_a_loop_is_cached_too(traces):
+    def repeated(x):
+        for _ in range(20):
+            x = (x + x.flip(0)).tanh()
+        return x
+
+    cold, warm = train(function=repeated), train(function=repeated)
+    assert_same(cold, train(in_eager, function=repeated))
+    assert_same(warm, cold, rtol=0, atol=0)
+    assert len(traces) == 1
+
+
 def test_each_part_of_a_tape_is_in_the_key(monkeypatch):
     train()
     changes = [

@@ -87,6 +87,7 @@ def _warm_up(live: Session, call: Callable[..., Any], subject: Subject, count: i
     PyTorch runs a path that is new to the live step, and rounds and draws otherwise than Weft.
     """
     live.defers_everything = True
+    live.paths.unroll()
     try:
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             for _ in range(count):  # It may raise, as its data is made up.

@@ -67,7 +67,7 @@ class Paths:
         self._seconds = 0.0
         self.draws_nothing = options.eager_random
         """Whether its entries were recorded with PyTorch drawing all the random numbers."""
-        self._whole_programs = 0
+        self._whole_programs, self._finds_loops = 0, True
         self.forget()
 
     def seconds(self) -> tuple[float, float]:
@@ -84,6 +84,12 @@ class Paths:
         self.root = Entry.root()
         self._endings: dict[Entry, _Ending] = {}
         self._spare_entries = 0
+
+    def unroll(self) -> None:
+        """From now on a Python loop is compiled call by call, as it is in a saved step."""
+        was_finding, self._finds_loops = self._finds_loops, False
+        for ending in self._endings.values() if was_finding else ():
+            ending.programs = [program for program in ending.programs if not program.has_loops]
 
     def extend(self, last: Entry, key: Key, outcome: Outcome, numbers: Numbers, line: str) -> Entry:
         """The entry for a call that PyTorch has just run."""
@@ -202,7 +208,12 @@ class Paths:
             compilation = Compilation(cause, line=line)
             try:
                 with compilation.forward.compiling(f"the step at {line}"):
-                    program = Program(call, self.options, compilation, fixed)
+                    program = Program(
+                        call._replace(finds_loops=self._finds_loops),
+                        self.options,
+                        compilation,
+                        fixed,
+                    )
                 break
             except Untraceable as error:
                 failure = error

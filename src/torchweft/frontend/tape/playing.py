@@ -18,10 +18,12 @@ def play(
     kept: Collection[int],
     region: Callable[[int | None], AbstractContextManager[Any]],
     announce: Callable[[Entry], None] = lambda entry: None,
+    is_done: Callable[[Entry], bool] = lambda entry: False,
 ) -> None:
     """Fills in `tensors`, which has the inputs. What is not `kept` goes after its last use.
 
-    `region` gives the context for the checkpoint of that number, or for none.
+    `region` gives the context for the checkpoint of that number, or for none. `is_done` may find
+    an entry's results in another way.
     """
     last_use = {slot: entry for entry in entries for slot in (*entry.operands, *entry.results)}
     calls = zip(entries, numbers, strict=False)
@@ -29,8 +31,9 @@ def play(
         with region(settings[modes.HOOKS]), modes.applied(settings):
             for entry, own in run:
                 announce(entry)
-                args, kwargs = entry.arguments(tensors, own)
-                entry.store(entry.func(*args, **kwargs), tensors)
+                if not is_done(entry):
+                    args, kwargs = entry.arguments(tensors, own)
+                    entry.store(entry.func(*args, **kwargs), tensors)
                 for slot in (*entry.operands, *entry.results):
                     if last_use[slot] is entry and slot not in kept:
                         tensors[slot] = None

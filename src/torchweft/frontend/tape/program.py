@@ -48,6 +48,7 @@ class Program:
         self.function = self._compile(tape, call, options)
         graph = self.function.joint.graph
         has_effects = graph.find_nodes(op="call_function", target=aten_graph.ordered)
+        self.has_loops = bool(graph.find_nodes(op="call_function", target=aten_graph.scan))
         on_host = all(x.device.type == HOST for entry in self.entries for x in entry.kinds)
         self.can_be_repeated = on_host and not has_effects
         """In PyTorch, after it has raised. On a GPU a bad index would ruin the context there."""

@@ -26,6 +26,7 @@ from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.operands import History
 from torchweft.frontend.tape.playing import play
+from torchweft.frontend.tape.rolling import Rolling
 from torchweft.frontend.tape.scalars import Formula, Scalars
 from torchweft.frontend.tape.symbols import Symbols
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
@@ -48,6 +49,7 @@ class Call(NamedTuple):
     """The results that Python still holds."""
     is_last: bool = False
     """Whether they leave the session, which then cannot see whose gradient is asked for."""
+    finds_loops: bool = True
 
 
 class EntryFails(Untraceable):
@@ -104,7 +106,7 @@ class TapeFunction:
         self.entries, self.outputs = tuple(call.entries), sorted(call.live)
         self.inputs = [slot for entry in self.entries for slot in entry.inputs]
         self._is_last, self._checked = call.is_last, _only_checked(self.entries, call.live)
-        self.scalars = Scalars()
+        self.scalars, self._finds_loops = Scalars(), call.finds_loops
         symbols, pairs = Symbols(self.scalars), zip(self.entries, call.numbers, strict=False)
         self.numbers = [symbols.of(entry, numbers, fixed) for entry, numbers in pairs]
         self._symbols, self.names = symbols.made, [first_spelling(x).name for x in symbols.made]
@@ -112,7 +114,7 @@ class TapeFunction:
     def description(self) -> Any:
         """All that a trace reads of the tape."""
         entries = [(entry.key, entry.outcome, Line(entry.line)) for entry in self.entries]
-        return entries, self.numbers, self._symbols, self.outputs, self._is_last
+        return entries, self.numbers, self._symbols, self.outputs, self._is_last, self._finds_loops
 
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
         env = self.scalars.shape_env
@@ -197,7 +199,10 @@ class TapeFunction:
 
         try:
             kept = {*self.inputs, *self.outputs, *self._checked}
-            play(self.entries, numbers, tensors, kept, region, announce)
+            rolling = Rolling(
+                tracer, self.entries if self._finds_loops else (), numbers, tensors, kept
+            )
+            play(self.entries, numbers, tensors, kept | rolling.needed, region, announce, rolling)
         except WeftError:
             raise
         except Exception as error:

@@ -92,20 +92,40 @@ def scan(tracer: Tracer, step: Step, trips: Any, operands: Operands, is_reversed
     )
 
 
-def as_loop(tracer: Tracer, step: Step, trips: Any, operands: Operands, is_reversed: bool) -> Any:
-    """What `scan` returns, or None if it would unroll."""
-    if frozen(trips) == 1 or not (
-        tracer.recorder.keeps_loops and all(map(can_hold, operands.flat))
-    ):
+def as_loop(
+    tracer: Tracer,
+    step: Step,
+    trips: Any,
+    operands: Operands,
+    is_reversed: bool,
+    accepts: Callable[[Operands, Tensors, Tensors], bool] = lambda *_: True,
+) -> Any:
+    """What `scan` returns, or None if it would unroll. `accepts` is shown one traced step."""
+    can_loop = tracer.recorder.keeps_loops and all(map(can_hold, operands.flat))
+    if frozen(trips) == 1 or not can_loop:
         return None
-    trained = [x.requires_grad and torch.is_grad_enabled() for x in operands.flat]
-    with private.disable_dispatch_modes():
-        joint = _trace(tracer, step, operands, trained, is_reversed)
+    trained, count = (
+        [x.requires_grad and torch.is_grad_enabled() for x in operands.flat],
+        len(operands.carries),
+    )
+    while True:  # A carry that comes out of a step with a history goes into the next with one.
+        with tracer.nested() as inner:
+            inputs = _stand_ins(inner, operands, trained)
+            with inner.recording():
+                carries, outputs = step(*inputs)
+            if more := [n for n, x in enumerate(carries) if x.requires_grad and not trained[n]]:
+                trained = [is_trained or n in more for n, is_trained in enumerate(trained)]
+                continue
+            is_steady = [*map(_form, inputs.carries)] == [*map(_form, carries)]
+            if not (is_steady and accepts(inputs, carries, outputs)):
+                return None
+            joint = _joint_body(inner, inputs, [*carries, *outputs], is_reversed)
+        break
     if joint is None:
         return None
     loop = _Loop(tracer, joint, trips, operands, _in_these_modes(step))
     results = [x.clone() for x in _Differentiable.apply(loop, *operands.flat)]  # Some are saved.
-    return results[: joint.carries], results[joint.carries :]
+    return results[:count], results[count:]
 
 
 def _in_these_modes(step: Step) -> Step:
@@ -122,48 +142,37 @@ def _in_these_modes(step: Step) -> Step:
     return again
 
 
-def _trace(
-    outer: Tracer, step: Step, operands: Operands, trained: list[bool], is_reversed: bool
-) -> JointBody | None:
-    tracer, count = outer.nested(), len(operands.carries)
-    recorder = tracer.recorder
-    with recorder.fake_mode, private.enable_python_dispatcher():
+def _stand_ins(tracer: Tracer, operands: Operands, trained: Sequence[bool]) -> Operands:
+    with tracer.recorder.fake_mode, private.enable_python_dispatcher():
         kinds = map(TensorType.of, operands.sequences)
         slices = [replace(x, shape=x.shape[1:], strides=x.strides[1:]).empty() for x in kinds]
-    examples = operands._replace(sequences=slices)
-    names = [
-        name
-        for name, group in zip(("carry", "slice", "fixed"), examples, strict=True)
-        for _ in group
-    ]
-    inputs = [*map(tracer.stand_in, examples.flat, names, trained)]
-    with tracer.recording():
-        carries, outputs = step(*operands.holding(inputs))
-    for n, (old, new) in enumerate(zip(inputs, carries, strict=False)):
-        if new.requires_grad and not old.requires_grad:  # Then it does so on the next trip.
-            return _trace(
-                outer, step, operands, [*trained[:n], True, *trained[n + 1 :]], is_reversed
-            )
-        if _form(old) != _form(new):
-            return None
-    results = [*carries, *outputs]
-    if recorder.lifted or not all(map(can_hold, results)):
+    groups = zip(("carry", "slice", "fixed"), operands, strict=True)
+    names = [name for name, group in groups for _ in group]
+    examples = operands._replace(sequences=slices).flat
+    return operands.holding([*map(tracer.stand_in, examples, names, trained)])
+
+
+def _joint_body(
+    tracer: Tracer, inputs: Operands, results: Tensors, is_reversed: bool
+) -> JointBody | None:
+    """Adds the derivative to the trace of a step. None if a loop cannot hold them."""
+    recorder, env = tracer.recorder, tracer.recorder.fake_mode.shape_env
+    is_written = any(recorder.storages.of(x).is_written for x in inputs.flat)
+    if is_written or recorder.draws or recorder.lifted or not all(map(can_hold, results)):
         return None
     nodes: list[Any] = [*map(recorder.storages.read, results)]
-    differentiable = [n for n, x in enumerate(results) if x.requires_grad]
-    if differentiable:
-        sources = [x for x in inputs if x.requires_grad]
+    if differentiable := [n for n, x in enumerate(results) if x.requires_grad]:
+        sources = [x for x in inputs.flat if x.requires_grad]
         found = iter(tracer.backward([results[n] for n in differentiable], sources)[1])
-        gradients = (next(found) if x.requires_grad else None for x in inputs)
+        gradients = (next(found) if x.requires_grad else None for x in inputs.flat)
         nodes += (None if x is None else recorder.storages.read(x) for x in gradients)
-    env = recorder.fake_mode.shape_env
-    graph = without_dead_nodes(
-        tracer.finish(nodes, {symbol.name for symbol in env.backed_var_to_val})
-    )
-    is_written = any(recorder.storages.of(x).is_written for x in inputs)
-    if is_written or recorder.draws or recorder.lifted or not _has_code(graph, Sizes(env)):
+    graph = without_dead_nodes(tracer.finish(nodes, {x.name for x in env.backed_var_to_val}))
+    if recorder.lifted or not _has_code(graph, Sizes(env)):
         return None
-    joint = JointBody(graph, count, len(slices), len(outputs), differentiable, is_reversed)
+    carries, sequences, _ = map(len, inputs)
+    joint = JointBody(
+        graph, carries, sequences, len(results) - carries, differentiable, is_reversed
+    )
     return replace(joint, saved=joint.worth_saving(Sizes(env)))
 
 

@@ -61,6 +61,7 @@ class Tracer:
         """Names those whose values the caller will give, though no argument has them."""
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
+        self._inner: Tracer | None = None
         self._checkpoint: int | None = None
         self._ambient_node = private.current_autograd_node()
         self._regions = itertools.count()
@@ -85,7 +86,9 @@ class Tracer:
 
     def move_to(self, line: str, already_made: int = 0) -> None:
         """Autograd nodes made from now on belong to `line`, and so does their backward."""
-        if line == self.line:
+        if self._inner:
+            self._inner.move_to(line)
+        if self._inner or line == self.line:
             return
         allow_interrupt()
         self.line = line
@@ -147,12 +150,17 @@ class Tracer:
                 return _Fresh.apply(torch.empty((), requires_grad=True), make)
             return make().requires_grad_(requires_grad)
 
-    def nested(self) -> Tracer:
+    @contextlib.contextmanager
+    def nested(self) -> Iterator[Tracer]:
         """For the body of a loop, which has a graph of its own."""
-        inner = Tracer(self.recorder.fake_mode, self.recorder.options)
+        self._inner = inner = Tracer(self.recorder.fake_mode, self.recorder.options)
         inner.recorder.keeps_loops = False
         inner.move_to(self.line)
-        return inner
+        try:
+            with private.disable_dispatch_modes():
+                yield inner
+        finally:
+            self._inner = None
 
     def backward(
         self, outputs: Sequence[Tensor], edges: Sequence[Any]

@@ -1,0 +1,115 @@
+"""Finds the runs of a tape's entries that a Python loop has made, and what passes between trips."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torchweft.core.symbolic import first_spelling
+from torchweft.frontend.tape import functions, gradients
+from torchweft.frontend.tape.entries import Entry, Numbers
+
+FEWEST_TRIPS = 16
+"""A shorter loop compiles quickly as it is, and its calls then fuse with their neighbours."""
+_MOST_PERIODS = 8
+"""A call may come this often in one trip."""
+_SLICERS = ("__getitem__", "select", "narrow")
+
+Column = tuple[int, ...]
+"""The slot that one operand, or one result, has on each trip."""
+
+
+@dataclass
+class Repetition:
+    """The second trip stands for all, since the first takes its carries from outside."""
+
+    trips: Sequence[Sequence[Entry]]
+    moving: dict[Entry, Sequence[Entry]] = field(default_factory=dict)
+    """The calls that read or write another part of an invariant each time, with all their trips."""
+    made: list[Column] = field(default_factory=list)
+    carries: dict[Column, Column] = field(default_factory=dict)
+    """For each operand that the trip before has made, that result."""
+    sequences: list[Column] = field(default_factory=list)
+    """Operands that differ from trip to trip, but that were all there before the loop."""
+    invariants: list[int] = field(default_factory=list)
+
+    @property
+    def body(self) -> Sequence[Entry]:
+        return self.trips[1]
+
+
+def repetitions(entries: Sequence[Entry], numbers: dict[Entry, Numbers]) -> Iterator[Repetition]:
+    """None overlaps another. Each run is examined once for each period, so the search is linear."""
+    kinds: dict[Any, int] = {}
+    tokens = [kinds.setdefault(_signature(entry), len(kinds)) for entry in entries]
+    places: dict[int, list[int]] = defaultdict(list)
+    for at in reversed(range(len(tokens))):
+        places[tokens[at]].append(at)
+    examined: dict[int, int] = defaultdict(int)
+    free = 0
+    for start, token in enumerate(tokens):
+        places[token].pop()
+        for period in (at - start for at in places[token][: -_MOST_PERIODS - 1 : -1]):
+            if start < max(free, examined[period]):
+                continue
+            end = start
+            while end + period < len(tokens) and tokens[end] == tokens[end + period]:
+                end += 1
+            examined[period] = end
+            trips = [entries[at : at + period] for at in range(start, end + 1, period)]
+            if found := _analysed(trips, numbers) or _analysed(trips[1:], numbers):
+                free = start + len(trips) * period
+                yield found
+
+
+def _signature(entry: Entry) -> Any:
+    """All of a call but its tensors and its numbers."""
+
+    def erased(part: Any) -> Any:
+        return (
+            "slot" if type(part) is int else (*map(erased, part),) if type(part) is tuple else part
+        )
+
+    if entry.is_update or gradients.is_backward(entry):
+        return entry
+    return (
+        entry.func,
+        entry.modes,
+        erased(entry.key[2]),
+        entry.key[3],
+        entry.line,
+        len(entry.results),
+    )
+
+
+def _analysed(trips: Sequence[Sequence[Entry]], numbers: dict[Entry, Numbers]) -> Repetition | None:
+    if len(trips) < FEWEST_TRIPS or len({entry.modes for entry in trips[0]}) > 1:
+        return None
+    found, operands = Repetition(trips), dict[int, Column]()
+    for calls in zip(*trips, strict=True):
+        columns = [*zip(*(call.operands for call in calls), strict=True)]
+        found.made += zip(*(call.results for call in calls), strict=True)
+        spelt = {(*map(first_spelling, numbers[x][: x.argument_count]),) for x in calls}
+        if len(spelt) > 1:
+            name = functions.name_of(calls[0].func)
+            if name not in (*_SLICERS, "__setitem__") or len(columns) != 1 + (name not in _SLICERS):
+                return None
+            if len(set(columns.pop(0))) > 1:
+                return None
+            found.moving[calls[1]] = calls
+        if any(operands.setdefault(column[1], column) != column for column in columns):
+            return None
+    inside, made = {slot for column in found.made for slot in column}, set(found.made)
+    by_first = {column[0]: column for column in found.made}
+    for column in (column for column in operands.values() if column not in made):
+        if inside.isdisjoint(column) and len(set(column)) == 1:
+            found.invariants.append(column[0])
+        elif inside.isdisjoint(column):
+            found.sequences.append(column)
+        elif column[0] not in inside and column[1:] == by_first.get(column[1], ())[:-1]:
+            found.carries[column] = by_first[column[1]]
+        else:
+            return None
+    return found if found.carries else None

@@ -1,0 +1,260 @@
+"""Traces a Python loop on a tape as one `scan`, so that its body is traced and compiled once.
+
+A scan is one autograd node, and each of its results is a tensor of its own. Where Python could tell
+that from eager's many nodes and shared tensors, the loop is left as it is.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchweft.compat.attributes import version_of
+from torchweft.frontend.tape import functions, gradients, sequences
+from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.operands import slots_in
+from torchweft.frontend.tape.repetitions import Column, Repetition, repetitions
+from torchweft.frontend.tape.sequences import NotALoop
+from torchweft.frontend.tracing.loops import Operands, Tensors, as_loop
+from torchweft.frontend.tracing.tracer import Tracer
+
+
+class Rolling:
+    """Called with each entry in turn, it says whether it has seen to that entry's results."""
+
+    def __init__(
+        self,
+        tracer: Tracer,
+        entries: Sequence[Entry],
+        numbers: Sequence[Numbers],
+        tensors: list[Any],
+        kept: Collection[int],
+    ) -> None:
+        self.tracer, self.tensors, self.kept = tracer, tensors, frozenset(kept)
+        self.numbers = dict(zip(entries, numbers, strict=False))
+        self.backwards = [*filter(gradients.is_backward, entries)]
+        self.users: dict[int, list[Entry]] = defaultdict(list)
+        self.unbound: dict[int, Entry] = {}
+        """For each result of an `unbind`, that call."""
+        for entry in entries:
+            for slot in {*entry.operands}:
+                self.users[slot].append(entry)
+            if entry.func in (torch.unbind, Tensor.unbind):
+                self.unbound |= dict.fromkeys(entry.results, entry)
+        self.shortcuts: dict[Entry, Callable[[], None]] = {}
+        self._loops = {found.trips[0][0]: found for found in repetitions(entries, self.numbers)}
+
+    @property
+    def needed(self) -> set[int]:
+        """The slots that must outlive their last use."""
+        return {slot for entry in {*self.unbound.values()} for slot in entry.operands}
+
+    def __call__(self, entry: Entry) -> bool:
+        if entry in self._loops:
+            try:
+                _Loop(self, self._loops[entry]).record()
+            except NotALoop:
+                return False
+        if entry in self.shortcuts:
+            self.shortcuts[entry]()
+        return entry in self.shortcuts
+
+    def arguments(self, entry: Entry, tensors: Any = None) -> tuple[list[Any], dict[str, Any]]:
+        return entry.arguments(tensors or self.tensors, self.numbers[entry])
+
+
+class _Loop:
+    def __init__(self, tape: Rolling, found: Repetition) -> None:
+        self._tape, self._found = tape, found
+        self._own = {entry for trip in found.trips for entry in trip}
+        self._reads = [entry for entry in found.moving if entry.results]
+        self._writes = [entry for entry in found.moving if not entry.results]
+        self._joins: dict[Entry, tuple[Column, int, bool]] = {}
+        """The later calls that stack or concatenate a whole column."""
+        self._wanted = {column: self._wanted_singly(column) for column in found.made}
+        finals = {*found.carries.values()}
+        singly = [
+            c
+            for c, slots in self._wanted.items()
+            if {*slots} - {c[-1]} or (slots and c not in finals)
+        ]
+        self._stacked = [*dict.fromkeys([*singly, *(x[0] for x in self._joins.values())])]
+
+    def _wanted_singly(self, column: Column) -> list[int]:
+        """The slots that are needed after the loop, other than by a call that joins them all."""
+        tape = self._tape
+        later = {slot: [x for x in tape.users[slot] if x not in self._own] for slot in column}
+        joining = set()
+        for entry in later[column[0]]:
+            if entry not in self._joins and (place := sequences.place_in(entry, column)):
+                self._joins[entry] = column, *place
+                joining.add(entry)
+        return [x for x in column if x in tape.kept or not joining.issuperset(later[x])]
+
+    def record(self) -> None:
+        tape, found = self._tape, self._found
+        operands = Operands(
+            [tape.tensors[column[0]] for column in found.carries],
+            [*map(self._listed, found.sequences), *map(self._sliced, self._reads)],
+            [tape.tensors[slot] for slot in found.invariants],
+        )
+        targets = [self._target(entry, operands) for entry in self._writes]
+        self._target_shapes = [view.shape[1:] for view, _ in targets]
+        results = as_loop(
+            tape.tracer, self._step, len(found.trips), operands, False, self._is_faithful
+        )
+        if results is None:
+            raise NotALoop
+        finals = dict(zip(found.carries.values(), results[0], strict=True))
+        stacks = dict(zip(self._stacked, results[1], strict=False))
+        for (view, is_reversed), stack in zip(targets, results[1][len(stacks) :], strict=True):
+            view.copy_(stack.flip(0) if is_reversed else stack)
+        for column, slots in self._wanted.items():
+            if slots == [column[-1]]:
+                tape.tensors[slots[0]] = (
+                    finals[column] if column in finals else stacks[column][-1].clone()
+                )
+            elif slots:
+                pieces = dict(zip(column, stacks[column].unbind(), strict=True))
+                for slot in slots:
+                    tape.tensors[slot] = pieces[slot].clone()
+        singles = [tape.tensors[slot] for slots in self._wanted.values() for slot in slots]
+        tape.shortcuts |= dict.fromkeys(self._own, lambda: None)
+        for entry, (column, start, is_reversed) in self._joins.items():
+            tape.shortcuts[entry] = self._join(
+                entry, stacks[column], start, is_reversed, [*operands.flat, *singles]
+            )
+
+    def _join(
+        self, entry: Entry, stack: Tensor, start: int, is_reversed: bool, shared: Tensors
+    ) -> Any:
+        """In eager, what it joins might share memory with one of `shared`."""
+        versions = [*map(version_of, shared)]
+
+        def run() -> None:
+            if [*map(version_of, shared)] != versions:
+                raise RuntimeError("a tensor of a loop is written to before its steps are joined")
+            args, kwargs = self._tape.arguments(entry)
+            ordered = stack.flip(0) if is_reversed else stack
+            entry.store(
+                sequences.joined(entry.func, ordered, start, *args, **kwargs), self._tape.tensors
+            )
+
+        return run
+
+    def _listed(self, column: Column) -> Tensor:
+        tape = self._tape
+        if (maker := tape.unbound.get(column[0])) and all(x in maker.results for x in column):
+            args, kwargs = tape.arguments(maker)
+            dim = [*args[1:], *kwargs.values(), 0][0]
+            if args and (
+                found := sequences.along(args[0], dim, [x - maker.results[0] for x in column])
+            ):
+                return found[0].flip(0) if found[1] else found[0]
+        return sequences.stacked([tape.tensors[slot] for slot in column])
+
+    def _view(self, entry: Entry) -> tuple[Tensor, bool] | None:
+        """All that a moving call reads or writes, if that is one view."""
+        tensors = self._tape.tensors
+        if tensors[next(entry.operands)] is None:  # The loop itself makes it.
+            raise NotALoop
+        calls = [self._tape.arguments(call)[0] for call in self._found.moving[entry]]
+        is_indexing = functions.name_of(entry.func) in ("__getitem__", "__setitem__")
+        return sequences.indexed(calls[0][0], [x[1] for x in calls]) if is_indexing else None
+
+    def _sliced(self, entry: Entry) -> Tensor:
+        if found := self._view(entry):
+            return found[0].flip(0) if found[1] else found[0]
+        calls = map(self._tape.arguments, self._found.moving[entry])
+        return sequences.stacked([entry.func(*args, **kwargs) for args, kwargs in calls])
+
+    def _target(self, entry: Entry, operands: Operands) -> tuple[Tensor, bool]:
+        """Its writes can wait until the loop ends if the loop touches that memory nowhere else."""
+        tensors, found = self._tape.tensors, self._view(entry)
+        others = [next(x.operands) for x in self._found.moving if x is not entry]
+        others += (slot for column in self._found.sequences for slot in column)
+        touched = [*operands.flat, *map(tensors.__getitem__, others)]
+        if not found or any(x is None or _share_memory(found[0], x) for x in touched):
+            raise NotALoop
+        return found
+
+    def _step(self, carries: Tensors, slices: Tensors, invariants: Tensors) -> Any:
+        tape, found, written = self._tape, self._found, []
+        given = [
+            *(x[1] for x in (*found.carries, *found.sequences)),
+            *(x.results[0] for x in self._reads),
+        ]
+        tensors: Any = defaultdict(lambda: None, zip(given, [*carries, *slices], strict=True))
+        tensors.update(zip(found.invariants, invariants, strict=True))
+        for entry in (entry for entry in found.body if entry not in self._reads):
+            tape.tracer.move_to(entry.line)
+            args, kwargs = tape.arguments(entry, tensors)
+            try:
+                if entry in self._writes:
+                    written.append(args[2].clone())
+                else:
+                    entry.store(entry.func(*args, **kwargs), tensors)
+            except Exception as error:  # The call says so itself when it is traced in its place.
+                raise NotALoop from error
+        outputs = [tensors[column[1]] for column in self._stacked]
+        return [tensors[column[1]] for column in found.carries.values()], outputs + written
+
+    def _is_faithful(self, inputs: Operands, carries: Tensors, outputs: Tensors) -> bool:
+        """Whether nothing that follows can tell the scan from the calls, given one traced trip."""
+        values = dict(
+            zip([*self._found.carries.values(), *self._stacked], [*carries, *outputs], strict=False)
+        )
+        written = outputs[len(self._stacked) :]
+        singles = [values[column] for column, slots in self._wanted.items() if slots]
+        leaving = [*singles, *(values[x[0]] for x in self._joins.values()), *written]
+        if [x.shape for x in written] != self._target_shapes:
+            return False
+        if not all(x.is_contiguous() or (x.dim() < 3 and x not in {*singles}) for x in leaving):
+            return False
+        if any(
+            _share_memory(x, y) for n, x in enumerate(singles) for y in (*singles[:n], *inputs.flat)
+        ):
+            return False
+        trained = {
+            c: slots for c, slots in self._wanted.items() if slots and values[c].requires_grad
+        }
+        following = dict(zip(inputs.carries, carries, strict=True))
+        sources = [_sources(x, following) for x in leaving if x.requires_grad]
+        return self._has_same_gradients(sources, {*inputs.carries}, [*trained.values()])
+
+    def _has_same_gradients(
+        self, sources: list[set[Tensor]], carries: set[Tensor], singles: list[list[int]]
+    ) -> bool:
+        """`sources` has, for each differentiable result, the operands that it comes from."""
+        tape, slots = self._tape, {slot for each in singles for slot in each}
+        later = [x for x in tape.backwards if x.end >= self._found.trips[-1][-1].end]
+        # Results whose graphs are apart in eager can each have a backward of their own.
+        if len(sources) + len(slots) - len(singles) > 1 and not carries.intersection(*sources):
+            return False
+        # A gradient with respect to a result would lack the part that passes through the loop.
+        if any(not slots.isdisjoint(slots_in(x.key[2][2:3])) for x in later):
+            return False
+        if any(x.func is gradients.of_leaves and not tape.arguments(x)[0][3] for x in later):
+            return True
+        # With the backward in another program, a result with no gradient would get zeros.
+        return slots.isdisjoint(tape.kept) and all(x == sources[0] for x in sources)
+
+
+def _share_memory(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage() is second.untyped_storage()
+
+
+def _sources(result: Tensor, following: dict[Tensor, Tensor]) -> set[Tensor]:
+    """The leaves that it comes from, on this trip or through a carry on an earlier one."""
+    found: set[Tensor] = set()
+    pending = [result]
+    while pending:
+        tensor = pending.pop()
+        new = {*([tensor] if tensor.is_leaf else gradients.leaves_behind([tensor]))} - found
+        found |= new
+        pending += (following[leaf] for leaf in new if leaf in following)
+    return found
