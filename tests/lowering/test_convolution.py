@@ -5,8 +5,10 @@ from functools import partial
 
 import pytest
 import torch
-from against_eager import Together, check, leaf
+from against_eager import Together, check, compare, gradients, leaf
 from torch.nn import functional as F
+
+import torchweft
 
 
 def convolutions(dtype=torch.float32):
@@ -65,6 +67,84 @@ def test_convolutions_that_span_many_tiles(layout):
         (lambda x, w: F.conv2d(x[:, 1:, ::2].flip(3), w), images(6, 5, 30, 9), weight(2, 4, 2, 2)),
     ]
     check(cases, 1e-9)
+
+
+@pytest.mark.long
+def test_narrow_groups():
+    def grouped(conv, groups, **settings):
+        return partial(conv, groups=groups, **settings)
+
+    cases = [
+        (grouped(F.conv2d, 21, padding=3), leaf(4, 21, 9, 12), leaf(21, 1, 7, 7), leaf(21)),
+        (grouped(F.conv2d, 19, padding=1), leaf(4, 57, 5, 14), leaf(76, 3, 3, 3)),
+        (grouped(F.conv2d, 5, stride=2, dilation=(1, 2)), leaf(3, 10, 9, 12), leaf(30, 2, 2, 3)),
+        (grouped(F.conv1d, 17, padding=12), leaf(2, 17, 108), leaf(34, 1, 26)),
+        (grouped(F.conv3d, 6, padding=1), leaf(1, 12, 2, 9, 11), leaf(6, 2, 3, 1, 3)),
+        (grouped(F.conv_transpose2d, 7, stride=2), leaf(4, 14, 9, 12), leaf(14, 3, 3, 3)),
+    ]
+    check(cases)
+
+
+@pytest.mark.long
+def test_narrow_groups_and_winograd_take_any_size(two_ice_lake_cores):
+    net = torch.nn.Sequential(
+        torch.nn.Conv2d(64, 64, 3, padding=1),
+        torch.nn.Conv2d(64, 64, 5, padding=2, groups=64),
+        torch.nn.Conv2d(64, 32, 3, stride=2, groups=16),
+    )
+
+    def scenario(wrap):
+        run = wrap(net)
+        for x in (leaf(5, 64, 28, 23), leaf(2, 64, 9, 14)):
+            y = run(x)
+            yield y, gradients(y / 16, x, *net.parameters())
+
+    report = compare(lambda wrap: [*scenario(wrap)], dynamic=True, tolerance=5e-4)
+    assert report.compilations == 1 and not report.fallbacks
+    assert sum(kernel.flops for kernel in report.kernels) < 3 * 2 * 5 * 28 * 23 * 64 * 64 * 9 / 2
+
+
+@pytest.mark.long
+def test_an_infinity_stays_in_its_group_and_its_windows():
+    x = torch.randn(2, 36, 6, 8)
+    x[0, 5, 2, 7] = math.inf
+    check([(partial(F.conv2d, groups=9, padding=1), x.requires_grad_(), leaf(36, 4, 3, 3))])
+
+
+def winograd_errors(conv, x, w, **options):
+    """For the result and both gradients, relative to the largest element; and the FLOPs."""
+
+    def results(fn, *args):
+        y = fn(*args)
+        torch.manual_seed(0)
+        return y, *torch.autograd.grad(y, args, torch.randn(y.shape).to(y.dtype))
+
+    compiled = torchweft.compile(conv, fullgraph=True, **options)
+    pairs = zip(results(compiled, x, w), results(conv, x.double(), w.double()), strict=True)
+    errors = [(ours - exact).abs().max() / exact.abs().max() for ours, exact in pairs]
+    return errors, sum(kernel.flops for kernel in torchweft.explain(compiled).kernels)
+
+
+def test_winograd_multiplies_less_within_its_stated_error(two_ice_lake_cores):
+    conv, x, w = partial(F.conv2d, padding=1), leaf(8, 50, 23, 27), leaf(67, 50, 3, 3)
+    errors, flops = winograd_errors(conv, x, w)
+    plain = 3 * 2 * x.numel() * 67 * 9
+    assert max(errors) < 1e-5 and flops < plain / 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("conv", "x", "w"),
+    [
+        (partial(F.conv2d, padding=(0, 3)), (3, 64, 31, 18), (96, 64, 3, 3)),
+        (partial(F.conv2d, padding=1), (16, 512, 4, 4), (512, 512, 3, 3)),
+        (F.conv_transpose2d, (2, 80, 29, 30), (80, 64, 3, 3)),
+    ],
+)
+def test_winograd_at_other_sizes_and_turned_off(two_ice_lake_cores, conv, x, w):
+    x, w = leaf(*x).relu(), leaf(*w)
+    errors, flops = winograd_errors(conv, x, w)
+    assert max(errors) < 1e-5 and flops < winograd_errors(conv, x, w, winograd=False)[1] / 2
 
 
 def test_a_convolution_stores_no_windows(two_ice_lake_cores):

@@ -29,6 +29,7 @@ def test_groups_of_rows_columns_or_depth():
     assert not check(cases, 1e-2).library_calls
 
 
+@pytest.mark.long
 def test_rows_beyond_the_last_group_are_zeros():
     a, b = torch.ones(9, 8).bfloat16(), torch.ones(2, 8, 8).bfloat16()
     found = torchweft.compile(torch._grouped_mm, fullgraph=True)(a, b, ends(2, 5))

@@ -49,13 +49,15 @@ class Options:
     """Replay the GPU's part of a warm step as one CUDA graph."""
     skip_rows: bool = True
     """Leave out the rows that have no effect on a whole step's results, such as padding."""
+    winograd: bool = True
+    """Let large 3 x 3 convolutions on a CPU use fewer multiplications, with more rounding error."""
 
     def __post_init__(self) -> None:
         if self.search_space not in (0, 1, 2):
             raise ValueError(f"search_space must be 0, 1 or 2, not {self.search_space!r}")
         if not isinstance(self.memory_budget, int | float) or not 0 < self.memory_budget <= 1:
             raise ValueError(f"memory_budget must be in (0, 1], not {self.memory_budget!r}")
-        for name in ("eager_random", "cuda_graphs", "skip_rows"):
+        for name in ("eager_random", "cuda_graphs", "skip_rows", "winograd"):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.precision not in tuple(_AUTOCAST_TYPES):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from torchweft.ir import expr as ex
@@ -45,6 +45,7 @@ class Machine(ABC):
     l2_bytes: int
     saves_memory: bool
     """Whether to give up a little speed for a smaller arena."""
+    uses_winograd: bool = field(default=False, kw_only=True)
 
     microkernels: ClassVar[Collection[type[Microkernel]]] = ()
     """Those that it implements."""

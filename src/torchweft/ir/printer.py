@@ -91,6 +91,9 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
             value = body(stage.body)
             body.lines.append(f"fold {stage.op}({value}) over {_loops(stage.folded, rank)}")
             result = body(stage.finish)
+        case stages.Unrolled():
+            each = (f"[{_listed(at)}] = {body(value)}" for at, value in stage.elements.items())
+            result = f"{_listed(each)} for {_loops(stage.extents)}, the last {stage.folded} summed"
         case stages.Scan():
             result = f"scan {stage.op}({body(stage.body)}) along i{stage.dim}"
         case stages.Contract():

@@ -93,6 +93,22 @@ class Reduce(Stage):
 
 
 @dataclass(frozen=True, eq=False)
+class Unrolled(Stage):
+    """Each step of its own axes `extents` gives several elements, which share loads in registers.
+
+    It is stored row-major. Its last `folded` axes are summed, and the one before is vectorised.
+    """
+
+    extents: Shape
+    folded: int
+    elements: Mapping[tuple[Index, ...], Expr]
+    """By their coordinates."""
+
+    def work(self) -> list[tuple[Expr, Size]]:
+        return [(value, product(self.extents)) for value in self.elements.values()]
+
+
+@dataclass(frozen=True, eq=False)
 class Scan(Stage):
     """The running fold of `body` by `op` along `dim`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -142,6 +142,11 @@ class Builder:
         """The value as a stage of its own, so that the scheduler may store it."""
         return value if value.stage else self.map(value.shape, value.at)
 
+    def as_a_read(self, value: Value) -> Value:
+        """The value as a stage or a view of one."""
+        is_read = isinstance(value.at(*ix.axes(value.shape)), stages.Read)
+        return value if is_read else self.stage(value)
+
     def stored(self, value: Value) -> Value:
         """The value in memory, in row-major order."""
         body, strides = value.at(*ix.axes(value.shape)), ix.dense_strides(value.shape)
@@ -167,6 +172,12 @@ class Builder:
         result = finish(ex.Folded(value.dtype, (), ()))
         fields = op, extents, value.at(*at), result
         return Value.of(self.add(stages.Reduce, shape, result.dtype, *fields))
+
+    def unrolled(
+        self, shape: Shape, extents: Shape, elements: Mapping[Any, Expr], folded: int = 0
+    ) -> Value:
+        dtype = next(iter(elements.values())).dtype
+        return Value.of(self.add(stages.Unrolled, shape, dtype, extents, folded, elements))
 
     def update(self, base: Value, *writes: stages.Write, covered: bool = False) -> Value:
         if self.machine.scatters_atomically and any(write.accumulates for write in writes):

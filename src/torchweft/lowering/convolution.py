@@ -14,11 +14,12 @@ import torch
 from torchweft.ir import index as ix
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Shape, Size
-from torchweft.ir.stages import Read
 from torchweft.lowering.builder import Builder, Declined, Rules
 from torchweft.lowering.matmul import contract
+from torchweft.lowering.narrow_groups import NarrowGroups, narrow_groups
 from torchweft.lowering.values import Value, lazy
 from torchweft.lowering.windows import Windows, channels_first, channels_last, per_dim
+from torchweft.lowering.winograd import Winograd, winograd
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -53,41 +54,27 @@ class _Convolution:
         self._b, self._windows, self._groups = b, windows, groups
         self._outer = (batch, *windows.places)
         self._rows = ix.product(self._outer)
-        self._tap_dims = range(1 + windows.rank, 1 + 2 * windows.rank)
 
     def _patches(self, x: Value) -> Value:
         """(group, window, tap and channel)."""
-        windows = self._windows.gather_padded(x, self._as_a_read)
+        windows = self._windows.gather_padded(x, self._b.as_a_read)
         return _matrices(_by_group(windows, self._groups), self._rows)
-
-    def _as_a_read(self, x: Value) -> Value:
-        return x if isinstance(x.at(*ix.axes(x.shape)), Read) else self._b.stage(x)
 
     def _filters(self, weight: Value) -> Value:
         """(group, out channel, tap and channel)."""
         width = ix.floordiv(weight.shape[0], self._groups)
         return weight.reshape((self._groups, width, ix.product(weight.shape[1:])))
 
-    def _is_depthwise(self, weight_shape: Shape) -> bool:
-        return self._groups > 1 and weight_shape[0] == self._groups and weight_shape[-1] == 1
+    def _special(self, weight: Shape) -> NarrowGroups | Winograd | None:
+        """A faster way than the product with the windows, if there is one."""
+        if self._groups > 1:
+            return narrow_groups(self._b, self._windows, self._groups, weight)
+        return winograd(self._b, self._windows, self._outer[0], weight)
 
-    def _per_channel(self, weight: Value) -> Value:
-        return weight.permute([-1, *range(1, weight.rank - 1), 0]).reshape(
-            (*weight.shape[1:-1], weight.shape[0])
-        )
-
-    def _at_each_tap(self, y: Value) -> Value:
-        return y.reshape((*self._outer, *[1] * self._windows.rank, y.shape[-1]))
-
-    def forward(self, x: Value, weight: Value) -> Value:
+    def forward(self, x: Value, weight: Value, is_flipped: bool = False) -> Value:
         b, shape = self._b, (*self._outer, weight.shape[0])
-        if self._is_depthwise(weight.shape):
-            terms = lazy(
-                Expr.__mul__,
-                self._windows.gather_padded(x, self._b.stored),
-                b.stored(self._per_channel(weight)),
-            )
-            return b.reduce("add", terms, self._tap_dims).reshape(shape)
+        if special := self._special(weight.shape):
+            return special.forward(x, weight, is_flipped)
         return _ungrouped(
             contract(b, self._patches(x), self._filters(weight).permute([0, 2, 1])), shape
         )
@@ -95,10 +82,9 @@ class _Convolution:
     def input_gradient(self, grad: Value, weight: Value) -> Value:
         b, windows, groups = self._b, self._windows, self._groups
         if set(windows.strides) == {1}:
-            return self._reversed(grad.shape[0]).forward(grad, self._flipped(weight))
-        if self._is_depthwise(weight.shape):
-            each = lazy(Expr.__mul__, self._at_each_tap(grad), b.stored(self._per_channel(weight)))
-            return windows.scatter(b, each)
+            return self._reversed(grad.shape[0]).forward(grad, self._flipped(weight), True)
+        if isinstance(special := self._special(weight.shape), NarrowGroups):
+            return special.input_gradient(grad, weight)
         shares = contract(b, _matrices(_by_group(grad, groups), self._rows), self._filters(weight))
         shape = (*self._outer, *windows.taps, weight.shape[-1])
         return windows.scatter(
@@ -130,14 +116,8 @@ class _Convolution:
         return weight.view((self._groups * inner, *taps, width), source)
 
     def weight_gradient(self, grad: Value, x: Value, shape: Shape) -> Value:
-        if self._is_depthwise(shape):
-            terms = lazy(
-                Expr.__mul__,
-                self._windows.gather_padded(x, self._b.stored),
-                self._at_each_tap(grad),
-            )
-            total = self._b.reduce("add", terms, range(len(self._outer)))
-            return total.permute([-1, *range(total.rank - 1)]).reshape(shape)
+        if special := self._special(shape):
+            return special.weight_gradient(grad, x)
         grad, patches = _matrices(_by_group(grad, self._groups), self._rows), self._patches(x)
         if ix.hint(self._rows) < _WINDOWS_PER_FILTER * ix.hint(grad.shape[-1]):
             return contract(self._b, grad.permute([0, 2, 1]), patches).reshape(shape)

@@ -17,13 +17,14 @@ def choose_blocking(
 
     `is_invariant` says that the product is in a loop, and its right operand is made before that.
     """
-    _, rows, columns, depth = map(ix.hint, extents)
-    if extents[0] != 1:
-        return Blocking.ROWS
+    batches, rows, columns, depth = map(ix.hint, extents)
     width, (offset,) = left.dtype.bytes, left.indices
     left_is_transposed = step_of(offset, 1, rows - 1) < step_of(offset, 3, depth - 1)
     is_deep = depth >= max(256 * machine.threads, 4 * min(rows, columns))
-    is_small = rows * columns * width <= machine.l2_bytes // 2
+    is_small = batches * rows * columns * width <= machine.l2_bytes // 2
+    if extents[0] != 1:
+        is_by_depth = step_of(offset, 0) < step_of(offset, 3) and left_is_transposed
+        return Blocking.DEPTH if is_by_depth and is_deep and is_small else Blocking.ROWS
     # Cut by depth it can follow the rows of its operands, which then need never be stored whole.
     is_smaller = (
         2 * machine.threads * min(rows, columns) <= depth

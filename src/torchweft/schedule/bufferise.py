@@ -175,6 +175,22 @@ class _Bufferiser:
             copied = view.at(*ix.axes(stage.shape))
             self.last_steps += self._fill(stage.origin, self.views[stage.into], copied)
 
+    def _unrolled(self, stage: stages.Unrolled) -> None:
+        view = self._allocate(stage, None, ix.dense_strides(stage.shape))
+        resolve, total = ex.Rewriter(rule=self._resolve_read), ex.Folded(view.buffer.dtype, (), ())
+        store: Any = partial(Fold, op="add", finish=total) if stage.folded else Store
+        vector = len(stage.extents) - stage.folded - 1
+        self.steps.append(
+            Nest(
+                origins=(stage.origin,),
+                extents=stage.extents,
+                stores=tuple(store(view.at(*at), resolve(x)) for at, x in stage.elements.items()),
+                tiled_loops=tuple(range(vector)),
+                vector=vector,
+                folded=stage.folded,
+            )
+        )
+
     def _scan(self, stage: stages.Scan) -> None:
         body = self._resolved(stage.body)
         store = Running(self._allocate(stage, body).at(*ix.axes(stage.shape)), body, stage.op)

@@ -53,6 +53,7 @@ class Cpu(Machine):
             l1_bytes=processor.l1_bytes,
             l2_bytes=processor.l2_bytes,
             saves_memory=options.memory_budget < 1,
+            uses_winograd=options.winograd and options.memory_budget == 1,
             uses_libraries=uses_libraries,
         )
 

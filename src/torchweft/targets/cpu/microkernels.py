@@ -72,7 +72,7 @@ def write_matmul(nest: Matmul) -> NestFunction:
     (fold,) = nest.stores
     left, right = fold.value.args
     assert isinstance(left, ex.Load)
-    _, rows, columns, depth = map(show, nest.extents)
+    batches, rows, columns, depth = map(show, nest.extents)
     walks = {n: _digits(nest, left, n) for n in (1, 3)}
     is_walked = any(len(digits) > 1 for digits in walks.values())
     matrix = partial(_matrix, nest, signature, show)
@@ -98,7 +98,10 @@ def write_matmul(nest: Matmul) -> NestFunction:
     if nest.blocking is Blocking.DEPTH:
         body = [
             "const i64 i1 = 0, i2 = 0, i3 = tile->begin;",
-            gemm(rows, columns, height, "!tile->is_first"),
+            *block(
+                f"for (i64 i0 = 0; i0 < {batches}; i0++)",
+                [gemm(rows, columns, height, "!tile->is_first")],
+            ),
         ]
     elif nest.blocking is Blocking.BLOCKS:
         width = "tile->column_end - tile->column_begin"
@@ -222,7 +225,8 @@ def _gemm_units(nest: Nest) -> list[str]:
 
 def _matmul_limits(nest: Matmul, machine: Machine) -> TileLimits:
     return TileLimits(
-        least_rows=(4 if nest.blocking is Blocking.DEPTH else 2) * _PRODUCT_ROWS,
+        least_rows=(4 if nest.blocking is Blocking.DEPTH and nest.extents[0] == 1 else 2)
+        * _PRODUCT_ROWS,
         row_multiple=_PRODUCT_ROWS,
         cache_bytes=machine.l2_bytes // 4,
         most_rows=11 * _PRODUCT_ROWS,
