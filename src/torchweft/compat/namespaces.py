@@ -33,6 +33,7 @@ def of_functions() -> dict[str, Mapping[str, Any]]:
         "others": {
             "autograd_function_apply": autograd_function_apply,
             "checkpoint": torch.utils.checkpoint.checkpoint,
+            "data": torch._C._autograd._get_data_attr,  # type: ignore[attr-defined]
             "set_grad_enabled": torch._C._set_grad_enabled,
         },
     }

@@ -112,6 +112,13 @@ class DispatchMode(TorchDispatchMode):
     supports_higher_order_operators = True  # Otherwise PyTorch refuses to run one under the mode.
 
 
+class QuietShapeEnv(ShapeEnv):
+    """It notes no line for a symbol or a guard. To find one, PyTorch imports all of its export."""
+
+    def _get_user_frame(self) -> None:
+        return None
+
+
 def function_modes() -> list[Any]:
     """The outermost first."""
     return [*map(_function_mode_at, range(_function_mode_count()))]

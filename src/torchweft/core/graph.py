@@ -275,9 +275,20 @@ def add_node(graph: Graph, target: Any, *args: Any, like: Node, type: Any = None
     return node
 
 
+def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
+    """As `graph.node_copy`, which spends half of its time on checking the arguments."""
+    args, kwargs = map_arg((node.args, node.kwargs), operand)  # It may add nodes, which go first.
+    copy = graph.create_node(node.op, node.target, name=node.name)
+    copy.args, copy.meta = args, node.meta.copy()
+    if kwargs:
+        copy.kwargs = kwargs
+    return copy
+
+
 def copy_graph(graph: Graph) -> Graph:
-    copy = Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    copy, copies = Graph(), dict[Node, Node]()
+    for node in graph.nodes:
+        copies[node] = copy_node(copy, node, copies.__getitem__)
     return copy
 
 
@@ -300,7 +311,7 @@ def subgraph(inputs: Sequence[Node], results: Sequence[Node | None]) -> Graph:
         copy.meta = dict(node.meta) if node.op == "placeholder" else {"type": node.meta["type"]}
     for node in sorted(needed_for(filter(None, results), copies) - copies.keys()):
         assert node.op != "placeholder", f"{node} is needed but not given"
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node] = copy_node(graph, node, copies.__getitem__)
     graph.output([result and copies[result] for result in results])
     return graph
 

@@ -36,12 +36,12 @@ def without_absent_tangents(backward: Graph, present: int) -> Graph:
         if node.op == "output":
             graph.output([copies.get(gradient) for gradient in node.args[0]])
         elif "backward" not in node.meta or node.target is aten_graph.new_token:
-            copies[node] = graph.node_copy(node, operand)
+            copies[node] = aten_graph.copy_node(graph, node, operand)
         elif node.meta["type"] is None and node.args[0] not in copies:
             copies[node] = copies[node.args[0].args[0]]  # A skipped effect passes its token on.
         elif is_view(node) or node.target is operator.getitem:
             if values[0] in copies:
-                copies[node] = graph.node_copy(node, operand)
+                copies[node] = aten_graph.copy_node(graph, node, operand)
                 running.update([node] if values[0] in running else [])
         elif node.meta["backward"] & present or running.intersection(values):
             running.add(node)
@@ -50,5 +50,5 @@ def without_absent_tangents(backward: Graph, present: int) -> Graph:
             if is_sum and len(left) == 1 and left[0].meta["type"] == node.meta["type"]:
                 copies[node] = add_node(graph, aten.clone.default, copies[left[0]], like=node)
             else:
-                copies[node] = graph.node_copy(node, operand)
+                copies[node] = aten_graph.copy_node(graph, node, operand)
     return graph

@@ -75,7 +75,7 @@ class _Splitter:
                 self, *schema_arguments(node.target, node.args, node.kwargs)
             )
         except Declined:
-            result = self.graph.node_copy(node, self.whole)
+            result = aten_graph.copy_node(self.graph, node, self.whole)
         (self._parts if isinstance(result, Parts) else self._whole)[node] = result
 
     def emit(self, op: Any, *args: Any, kind: Any = None, **kwargs: Any) -> Node:

@@ -107,7 +107,7 @@ class _Hoister:
         return add_node(self._graph, target, *args, like=self._old, type=type)
 
     def _copy(self, node: Node, operands: Any) -> Node:
-        return self._graph.node_copy(node, operands.__getitem__)
+        return aten_graph.copy_node(self._graph, node, operands.__getitem__)
 
     def _result(self, table: dict[Node, Node], node: Node, kind: TensorType) -> Node:
         """Its place among the results is filled in once they are all known."""

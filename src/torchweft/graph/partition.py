@@ -65,7 +65,7 @@ def _forward(
     copies: dict[Node, Node] = {}
     for node in joint.nodes:
         if node.op != "output" and not _is_backward(node):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node] = aten_graph.copy_node(graph, node, copies.__getitem__)
     private = [
         add_node(graph, aten.clone.default, copies[node], like=node)
         if node in visible
@@ -89,7 +89,7 @@ def recomputer(graph: Graph, copies: dict[Node, Node]) -> Callable[[Node], Node]
             ]:
                 pending += missing
             elif (node := pending.pop()) not in copies:
-                copies[node] = graph.node_copy(node, copies.__getitem__)
+                copies[node] = aten_graph.copy_node(graph, node, copies.__getitem__)
                 if not {"backward", "in_autograd"} & node.meta.keys():
                     copies[node].meta.update(repeat=True, in_autograd=True)
         return copies[wanted]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch.fx import Graph, Node
 
+from torchweft.core.graph import copy_node
 from torchweft.graph.partition import recomputer
 from torchweft.graph.recompute import choose_kept
 from torchweft.lowering.sizes import Sizes
@@ -32,7 +33,7 @@ def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
         copies[node] = (
             copy_for_backward(node)
             if _is_backward(node)
-            else result.node_copy(node, copies.__getitem__)
+            else copy_node(result, node, copies.__getitem__)
         )
         if node in kept or node in free:
             for_backward[node] = copies[node]

@@ -32,7 +32,7 @@ def without_dead_nodes(graph: Graph) -> Graph:
     copies: dict[Node, Node] = {}
     for node in graph.nodes:
         if node in live:
-            copies[node] = pruned.node_copy(node, copies.__getitem__)
+            copies[node] = aten_graph.copy_node(pruned, node, copies.__getitem__)
     return pruned
 
 
@@ -60,6 +60,6 @@ def _without_repeats(graph: Graph) -> Graph:
             # What backward recomputes must not turn back into the forward's value.
             key = node.target, arguments, tuple(kinds), node.meta.get("in_autograd")
         if key not in first:
-            first[key] = merged.node_copy(node, copies.__getitem__)
+            first[key] = aten_graph.copy_node(merged, node, copies.__getitem__)
         copies[node] = first[key]
     return merged

@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from torchweft.compat.private import Max, ShapeEnv, ValueRanges, int_oo, set_range
+from torchweft.compat.private import Max, QuietShapeEnv, ValueRanges, int_oo, set_range
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
 
@@ -24,7 +24,7 @@ class Sizes:
     @classmethod
     def knowing(cls, facts: Facts) -> Sizes:
         """Away from a trace, from what `facts` gave there."""
-        env = ShapeEnv()
+        env = QuietShapeEnv()
         for symbol, (least, most, hint) in facts.items():
             infinity = int_oo if symbol.is_integer else sympy.oo
             bounds = -infinity if least is None else least, infinity if most is None else most

@@ -53,7 +53,7 @@ def rounded(dtype: torch.dtype, number: Any) -> Any:
 
 class Scalars:
     def __init__(self) -> None:
-        self.shape_env = private.ShapeEnv(duck_shape=False, specialize_zero_one=True)
+        self.shape_env = private.QuietShapeEnv(duck_shape=False, specialize_zero_one=True)
         self.items: list[tuple[str, list[Node]]] = []
         """A symbol, and the one-element inputs that must all have its value."""
         self.derived: list[Formula] = []
