@@ -20,6 +20,7 @@ from torchweft.compat.private import declare_effect
 from torchweft.core.errors import Untraceable
 from torchweft.core.registry import registry
 from torchweft.frontend.autograd import traced
+from torchweft.frontend.tape import forecast
 from torchweft.frontend.tracing import keys
 
 aten = torch.ops.aten
@@ -220,12 +221,15 @@ def test_calls_of_the_users_own_code_are_always_traced(monkeypatch):
 
 
 @pytest.mark.long
-def test_a_warm_step_serves_the_same_sizes(traces):
+def test_a_warm_step_serves_the_same_sizes(traces, monkeypatch):
     rows = (4, 4, 5, 6, 7, 8, 30, 2)
     cold, count = train(rows=rows), len(traces)
+    monkeypatch.setattr(forecast, "_traced_rules", traces.append)
     assert_same(train(rows=rows), cold, rtol=0, atol=0)
     assert_same(cold, train(in_eager, rows))
     assert count == len(traces) > 0
+    train(rows=(4, 4, 9, 10))
+    assert len(traces) > count
 
 
 def test_a_warm_graph_has_the_guards_and_every_backward_of_a_cold_one(traces):

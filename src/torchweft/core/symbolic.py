@@ -58,7 +58,12 @@ class _Printer(PythonPrinter):
 def python_source(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({''.join(f'{python_source(item)}, ' for item in value)})"
-    return _Printer().doprint(value) if isinstance(value, sympy.Basic) else repr(value)
+    return _printed(value) if isinstance(value, sympy.Basic) else repr(value)
+
+
+@functools.lru_cache(4096, typed=True)
+def _printed(expr: sympy.Basic) -> str:
+    return _Printer().doprint(expr)
 
 
 def names_in(expr: sympy.Basic) -> set[str]:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from torchweft.caching.encoding import NoStableName
 from torchweft.compat import private
+from torchweft.core.devices import HOST
 from torchweft.core.errors import Untraceable
+from torchweft.core.options import Options
 from torchweft.core.symbolic import (
     SYMBOLIC_TYPES,
     Values,
@@ -27,7 +30,17 @@ from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tape.symbols import Pattern, Symbols
 from torchweft.frontend.tracing.composites import EagerComposites
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
+from torchweft.frontend.tracing.keys import trace_key
 from torchweft.frontend.tracing.loops import shapes_of_scan
+from torchweft.lowering.sizes import Sizes
+
+
+class _Rule(NamedTuple):
+    """An entry's results have these layouts if its numbers fit these and the facts hold."""
+
+    numbers: Numbers
+    facts: list[Any]
+    layouts: Any
 
 
 class Forecast:
@@ -35,28 +48,17 @@ class Forecast:
 
     def __init__(self, sight: Sight) -> None:
         self.entries = sight.entries
-        self._rules: list[Any] = []
-        scalars, bound, facts = Scalars(), set[str](), set[Any]()
-        symbols, shapes = Symbols(scalars), _Shapes()
-        with (
-            warnings.catch_warnings(action="ignore"),  # The sight itself has shown them.
-            new_fake_mode(scalars.shape_env),
-            private.enable_python_dispatcher(),
-            EagerComposites(eager_random=False, scan=shapes_of_scan),
-        ):
-            for entry, numbers, seen in zip(
-                self.entries, sight.numbers, sight.layouts, strict=True
-            ):
-                if entry.is_update:
-                    shapes.take_inputs(entry, numbers)
-                    self._rules.append(None)
-                    continue
-                symbolic = symbols.of(entry, numbers)
-                layouts = shapes.follow(entry, symbolic, seen)
-                new = [fact for fact in scalars.facts() if fact not in facts]
-                facts.update(new)
-                formulas = evaluator(map_aggregate(layouts, frozen))
-                self._rules.append((Pattern(symbolic, bound).fits, all_of(new), formulas))
+        key = trace_key(lambda: _description(sight), Options(), Sizes.knowing({}))
+        if not (rules := key and key.read()):
+            rules = _traced_rules(sight)
+            if key:
+                key.write(rules)
+        bound = set[str]()
+        self._rules = [
+            rule
+            and (Pattern(rule.numbers, bound).fits, all_of(rule.facts), evaluator(rule.layouts))
+            for rule in rules
+        ]
         values: Values = {}
         for position, (numbers, seen) in enumerate(zip(sight.numbers, sight.layouts, strict=True)):
             found = self.predict(position, numbers, values)
@@ -71,6 +73,40 @@ class Forecast:
             return layouts(values) if fits(numbers, values) and holds(values) else None
         except (ArithmeticError, ValueError):
             return None
+
+
+def _description(sight: Sight) -> list[Any]:
+    """All that `_traced_rules` reads. An optimizer's settings decide no size."""
+    described = []
+    for entry, numbers, seen in zip(sight.entries, sight.numbers, sight.layouts, strict=True):
+        tensors: list[Any] = [*entry.kinds, *entry.outcome.results]
+        if any(x.device.type != HOST for x in tensors):
+            raise NoStableName("it runs on a GPU")
+        history = () if entry.is_update else (entry.first_numbers, entry.varying, numbers)
+        described.append((entry.key, entry.outcome, history, seen))
+    return described
+
+
+def _traced_rules(sight: Sight) -> list[_Rule | None]:
+    scalars, facts, rules = Scalars(), set[Any](), list[_Rule | None]()
+    symbols, shapes = Symbols(scalars), _Shapes()
+    with (
+        warnings.catch_warnings(action="ignore"),  # The sight itself has shown them.
+        new_fake_mode(scalars.shape_env),
+        private.enable_python_dispatcher(),
+        EagerComposites(eager_random=False, scan=shapes_of_scan),
+    ):
+        for entry, numbers, seen in zip(sight.entries, sight.numbers, sight.layouts, strict=True):
+            if entry.is_update:
+                shapes.take_inputs(entry, numbers)
+                rules.append(None)
+                continue
+            symbolic = symbols.of(entry, numbers)
+            layouts = map_aggregate(shapes.follow(entry, symbolic, seen), frozen)
+            new = [fact for fact in scalars.facts() if fact not in facts]
+            facts.update(new)
+            rules.append(_Rule([*map(first_spelling, symbolic)], new, layouts))
+    return rules
 
 
 class _Shapes:
