@@ -50,6 +50,13 @@ def _digits(nest: Nest, place: ex.Load, position: int) -> list[Digit]:
     return digits
 
 
+def _is_walked(nest: Matmul) -> bool:
+    """Whether its rows or its depth run through several dimensions of the left operand."""
+    left = nest.stores[0].value.args[0]
+    assert isinstance(left, ex.Load)
+    return any(len(_digits(nest, left, position)) > 1 for position in (1, 3))
+
+
 def _matrix(nest: Nest, signature: Signature, show: Any, place: Any, *positions: int) -> str:
     """The address of an operand at the counters' values, and its strides along some loops."""
     pointer, offset = signature.pointer(place)
@@ -74,7 +81,7 @@ def write_matmul(nest: Matmul) -> NestFunction:
     assert isinstance(left, ex.Load)
     batches, rows, columns, depth = map(show, nest.extents)
     walks = {n: _digits(nest, left, n) for n in (1, 3)}
-    is_walked = any(len(digits) > 1 for digits in walks.values())
+    is_walked = _is_walked(nest)
     matrix = partial(_matrix, nest, signature, show)
 
     def walked(place: ex.Load) -> str:
@@ -220,7 +227,8 @@ def write_attention(nest: Attention) -> NestFunction:
 
 
 def _gemm_units(nest: Nest) -> list[str]:
-    return [_GEMM_UNITS[nest.stores[0].target.dtype]]
+    unneeded = "STRIDED" if isinstance(nest, Matmul) and _is_walked(nest) else "WALKED"
+    return [f"#define GEMM_{unneeded} 0\n{_GEMM_UNITS[nest.stores[0].target.dtype]}"]
 
 
 def _matmul_limits(nest: Matmul, machine: Machine) -> TileLimits:

@@ -32,6 +32,14 @@ typedef int32_t Index;
 #define TYPED(name) name##_f32
 #endif
 
+// Each half takes a second to compile and few programs need both, so either can be left out.
+#ifndef GEMM_STRIDED
+#define GEMM_STRIDED 1
+#endif
+#ifndef GEMM_WALKED
+#define GEMM_WALKED 1
+#endif
+
 #define LANES (VECTOR_BITS / 8 / REAL_BYTES)
 typedef Real Vector __attribute__((vector_size(VECTOR_BITS / 8), aligned(REAL_BYTES), may_alias));
 typedef Index Indices __attribute__((vector_size(VECTOR_BITS / 8)));
@@ -252,8 +260,9 @@ INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
 #define DEFINE_SWEEP(rows, vectors)                                                                \
     OUTLINED void sweep_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 0, strip); } \
     OUTLINED void walk_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 1, strip); }
-#define LIST_SWEEP(rows, vectors) \
-    [rows][vectors] = {sweep_##rows##x##vectors, walk_##rows##x##vectors},
+#define LIST_SWEEP(rows, vectors)                                   \
+    [rows][vectors] = {GEMM_STRIDED ? sweep_##rows##x##vectors : 0, \
+                       GEMM_WALKED ? walk_##rows##x##vectors : 0},
 
 EACH_TILE(DEFINE_SWEEP)
 static void (*const SWEEPS[ROWS + 1][VECTORS + 1][2])(const Strip *) = {EACH_TILE(LIST_SWEEP)};
@@ -416,13 +425,14 @@ OUTLINED void multiply(const Product *x, Source source) {
     if (x->k == 0) {
         for (int64_t i = 0; i < x->m && !x->accumulate; i++)
             __builtin_memset(from(x->c, i, 0).at, 0, x->n * REAL_BYTES);
-    } else if (source == PACKED || x->walks) multiply_blocks(x, source);
+    } else if (source == PACKED || x->walks || !GEMM_STRIDED) multiply_blocks(x, source);
     else if (suits_dots(x)) multiply_by_dots(x);
     else if (suits_dots(&flipped)) multiply_by_dots(&flipped);
     else if (x->n <= FEW && x->m > x->n && x->a.row == 1) multiply_blocks(&flipped, TO_PACK);
     else multiply_blocks(x, TO_PACK);
 }
 
+#if GEMM_STRIDED
 void TYPED(gemm)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row, int64_t a_col,
                  const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
                  int accumulate, void *workspace) {
@@ -445,7 +455,9 @@ void TYPED(gemm_packed)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t 
     // A lone panel is also an ordinary matrix, which opens the narrow paths to it.
     multiply(&x, n <= FEW ? TO_PACK : PACKED);
 }
+#endif
 
+#if GEMM_WALKED
 void TYPED(gemm_walked)(int64_t m, int64_t n, int64_t k, const Real *a, Walk rows, Walk depth,
                         const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
                         int accumulate, void *workspace) {
@@ -461,3 +473,4 @@ void TYPED(gemm_walked_packed)(int64_t m, int64_t n, int64_t k, const Real *a, W
                  accumulate, workspace, (Walk[]){rows, depth}};
     multiply(&x, PACKED);
 }
+#endif
