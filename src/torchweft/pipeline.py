@@ -22,6 +22,7 @@ from torchweft.graph.attention import fuse_attention
 from torchweft.graph.complex import split_complex
 from torchweft.graph.failures import reports_failures
 from torchweft.graph.hoisting import hoist_from_loops
+from torchweft.graph.libraries import fit_libraries
 from torchweft.graph.partition import Partition, partition
 from torchweft.graph.products import merge_products
 from torchweft.graph.rematerialise import rematerialise
@@ -114,7 +115,13 @@ def compile(
 ) -> Plan:
     """`record` gets a trace of each pass, and the loop program that the plan was made from."""
     machines = targets.machine
-    graph_passes: list[Pass] = [simplify, hoist_from_loops, split_complex, merge_products]
+    graph_passes: list[Pass] = [
+        simplify,
+        hoist_from_loops,
+        split_complex,
+        merge_products,
+        partial(fit_libraries, machines=machines),
+    ]
     lowering = partial(
         lower,
         sizes=sizes,

@@ -57,6 +57,10 @@ class Machine(ABC):
     """Whether it joins a nest's parallel loops by itself, and cuts tiles from them all."""
     scatters_atomically: ClassVar[bool] = False
     """Whether tiles may add to one place: in no fixed order, and only in 32 bits or more."""
+    has_tensor_cores: ClassVar[bool] = False
+    """Whether its libraries are fast only for aligned matrices and channels-last images."""
+    longest_row: ClassVar[int | None] = None
+    """That stays in registers. Set if each pass over a longer one reads it from memory again."""
 
     launch_cycles: ClassVar[int]
     """To start the threads on a kernel and wait for them."""

@@ -13,9 +13,11 @@ from torchweft.ir import index as ix
 from torchweft.ir import stages
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
+from torchweft.ir.index import Index
 from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Rule, Rules, require
 from torchweft.lowering.pointwise import exp, log, maximum, sqrt
-from torchweft.lowering.values import Value, lazy
+from torchweft.lowering.values import Value, filled, lazy, replaced
+from torchweft.lowering.views import narrow, placed
 
 aten = torch.ops.aten
 RULES = Rules()
@@ -161,6 +163,34 @@ def vector_norm(b: Builder, x: Value, order: Any, dims: Dims, *_: Any) -> Value:
     return b.reduce(op, terms, folded, lambda r: root(r).to(dtype)).reshape(b.out.shape)
 
 
+def _in_chunks(x: Value, dim: int, length: int, fill: float) -> Value:
+    """`dim` becomes two, of which the second has `length`. The last chunk is filled up."""
+    count = ix.floordiv(x.shape[dim] + length - 1, length)
+    shape = replaced(x.shape, dim, count * length)
+    whole = placed(x, shape, [0] * x.rank, filled(shape, ex.const(fill, x.dtype)))
+    return whole.view(
+        replaced(x.shape, dim, count, length),
+        lambda *at: (*at[:dim], at[dim] * length + at[dim + 1], *at[dim + 2 :]),
+    )
+
+
+def _running(b: Builder, op: str, x: Value, dim: int) -> Value:
+    return Value.of(b.add(stages.Scan, x.shape, x.dtype, op, dim, x.at(*ix.axes(x.shape))))
+
+
+def _running_sum_in_chunks(b: Builder, x: Value, dim: int, length: int) -> Value:
+    """Each chunk is scanned by itself, and gets the total of those before it."""
+    inner = _running(b, "add", _in_chunks(x, dim, length, 0), dim + 1)
+    totals = _running(b, "add", narrow(inner, dim + 1, length - 1, 1), dim)
+
+    def element(*at: Index) -> Expr:
+        chunk, place = ix.floordiv(at[dim], length), ix.modulo(at[dim], length)
+        before = totals.at(*replaced(at, dim, ix.masked(chunk - 1, totals.shape[dim]), 0))
+        return before + inner.at(*replaced(at, dim, chunk, place))
+
+    return b.map(x.shape, element)
+
+
 def _scan(op: str) -> Rule:
     def rule(b: Builder, x: Value, dim: int, _: Any) -> Value:
         dtype = b.out.dtype
@@ -168,8 +198,16 @@ def _scan(op: str) -> Rule:
             return b.stage(x.to(dtype))
         require(dtype is not DType.BOOL)
         wide = DType.F64 if dtype is DType.F32 else dtype.compute
-        body = x.to(dtype).to(wide).at(*ix.axes(x.shape))
-        return Value.of(b.add(stages.Scan, x.shape, wide, op, x.dim(dim), body)).to(dtype)
+        x, dim, length = x.to(dtype).to(wide), x.dim(dim), b.machine.longest_row
+        terms = max(ix.hint(x.shape[dim]), 1)
+        # A chunk's product could overflow where the whole one does not.
+        if (
+            op == "add"
+            and length
+            and b.machine.should_split(ix.hint(x.count) // terms, terms, False)
+        ):
+            return _running_sum_in_chunks(b, x, dim, length).to(dtype)
+        return _running(b, op, x, dim).to(dtype)
 
     return rule
 
@@ -192,9 +230,22 @@ RULES(aten._softmax)(lambda b, x, dim, _: _softmax(b, x, dim, is_safe=False))
 RULES(aten._safe_softmax)(lambda b, x, dim, _: _softmax(b, x, dim, is_safe=True))
 
 
+def _log_softmax_in_chunks(b: Builder, x: Value, dim: int, length: int) -> Value:
+    """The online softmax: each chunk's sum has its own maximum, so one pass over `x` gives both."""
+    chunks = _in_chunks(x.widened, dim, length, -math.inf)
+    peaks = b.reduce("max", chunks, [dim + 1])
+    shifted = lazy(lambda v, m: v - ex.select(m.eq(-math.inf), 0, m), chunks, peaks)
+    sums, peak = b.reduce("add", lazy(exp, shifted), [dim + 1]), b.reduce("max", peaks, [dim])
+    total = b.reduce("add", lazy(lambda s, m, top: s * exp(m - top), sums, peaks, peak), [dim], log)
+    parts = (part.reshape(replaced(x.shape, dim, 1)) for part in (peak, total))
+    return b.each(lambda v, top, scale: (v - top - scale).to(b.out.dtype), x.widened, *parts)
+
+
 @RULES(aten._log_softmax)
 def log_softmax(b: Builder, x: Value, dim: int, _: bool) -> Value:
-    dims = _dims(x, dim)
+    dims, length = _dims(x, dim), b.machine.longest_row
+    if x.rank and length and ix.hint(x.shape[dim]) > 2 * length:
+        return _log_softmax_in_chunks(b, x, x.dim(dim), length)
     shifted = lazy(Expr.__sub__, x.widened, b.reduce("max", x.widened, dims))
     total = b.reduce("add", lazy(exp, shifted), dims, log)
     return b.each(lambda value, scale: (value - scale).to(b.out.dtype), shifted, total)

@@ -56,6 +56,30 @@ def test_a_long_fold_is_split_between_programs(shape, dims):
     assert source.count("@triton.jit") == 2
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_log_softmax_of_a_long_row_finds_its_maximum_and_sum_in_one_pass(dynamic):
+    x = torch.randn(5, 9_001) * 30
+    x[1, :5_000] = x[2] = -math.inf
+    x[3, 8_500], x[4, 17] = math.inf, math.nan
+    source = like_eager(lambda x: x.log_softmax(1), x, dynamic=dynamic)
+    statistics = source.split("@triton.jit")[1].partition("libdevice.log(")[0]
+    assert statistics.count("tl.load(p0 ") == 1 and "libdevice.exp(" in statistics
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_long_cumsum_is_spread_over_programs(dynamic, monkeypatch):
+    programs, plain = [], drivers.Driver.launch
+    monkeypatch.setattr(drivers.Driver, "launch", lambda *a: programs.append(a[2]) or plain(*a))
+    x = torch.randint(-99, 99, (20_011,))
+    like_eager(lambda x: x.cumsum(0), x, dynamic=dynamic)
+    assert programs[0] == 5
+
+
+@pytest.mark.long
+def test_long_rows_along_an_outer_dimension():
+    like_eager(lambda x: (x.cumsum(1), x.log_softmax(1)), torch.randn(2, 16_400, 3).double())
+
+
 def test_a_row_that_fits_one_block_is_read_once_and_stays_in_registers():
     source = like_eager(lambda x: x.softmax(1), torch.randn(300, 200))
     assert [source.count(word) for word in ("tl.load", "tl.store", "barrier")] == [1, 1, 0]

@@ -6,17 +6,18 @@ same blocks, so that where one block holds a whole tile they pass their values i
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
+from torchweft.ir.dependences import conflicts, stays_in_tile
 from torchweft.ir.index import Size
 from torchweft.ir.loops import Kernel, Nest
 from torchweft.ir.simplify import simplified
 from torchweft.targets.cuda.machine import GPU
 
 _BLOCK_ELEMENTS = 1024
-_LONGEST_WHOLE_ROW = 4096
 _ELEMENTS_PER_WARP = 256
 _MOST_WARPS = 16
 
@@ -29,12 +30,20 @@ class Walk:
     block: tuple[int, int]
 
 
+Walks = tuple[Walk, ...]
+
+
 @dataclass(frozen=True)
 class Layout:
-    walks: tuple[Walk, ...]
+    loops: tuple[Walks, ...]
+    """The walks of each share their loop over `x`."""
     tile_rows: int
     """Zero in a split kernel, whose fixed number of programs share out the rows."""
     warps: int
+
+    @property
+    def walks(self) -> list[Walk]:
+        return [walk for walks in self.loops for walk in walks]
 
 
 def _power_of_two(at_least: float) -> int:
@@ -54,7 +63,7 @@ def _folds_columns(nest: Nest) -> bool:
     # The CPU's vectors also lie across a scan, and across a fold that reads nothing as it goes.
     innermost = ix.Axis(len(nest.extents) - 1, nest.extents[-1])
     moving = (load for load in nest.loads if max(ex.loops_of(load), default=-1) >= outer)
-    return any(ix.coefficient(load.indices[0], innermost) != 1 for load in moving)
+    return any(ix.coefficient(ix.unmasked(load.indices[0]), innermost) != 1 for load in moving)
 
 
 def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
@@ -97,7 +106,33 @@ def lay_out(kernel: Kernel) -> Layout:
         walks.append(Walk(_flattened(nest, extents), (height, width)))
     largest = max(walk.block[0] * walk.block[1] for walk in walks)
     warps = _power_of_two(largest / _ELEMENTS_PER_WARP * kernel.stretch[1])
-    return Layout(tuple(walks), tile_rows, min(warps, _MOST_WARPS))
+    return Layout(_shared_loops(kernel, walks), tile_rows, min(warps, _MOST_WARPS))
+
+
+def _shared_loops(kernel: Kernel, walks: Sequence[Walk]) -> tuple[Walks, ...]:
+    """Folds of the same rows take each block of rows in turn, and so load it only once."""
+
+    def can_share(first: int, second: int) -> bool:
+        nests = kernel.nests[first], kernel.nests[second]
+        (x, _), passed = _extents(nests[0]), conflicts(*nests)
+        return (
+            all(nest.folded and not nest.is_split for nest in nests)
+            and _extents(nests[0]) == _extents(nests[1])
+            and walks[first].block == walks[second].block
+            and all(
+                stays_in_tile(nest, place, x)
+                for nest in nests
+                for place, _ in nest.accesses()
+                if place.buffer in passed
+            )
+        )
+
+    groups: list[list[int]] = []
+    for at in range(len(walks)):
+        if not (groups and all(can_share(earlier, at) for earlier in groups[-1])):
+            groups.append([])
+        groups[-1].append(at)
+    return tuple(tuple(walks[at] for at in group) for group in groups)
 
 
 def _tile_rows(kernel: Kernel, rows: int, elements: int) -> int:
@@ -115,5 +150,5 @@ def _block(x: int, r: int, elements: int, folds_columns: bool) -> tuple[int, int
     if folds_columns:
         height = min(x, max(4 * GPU.lanes, elements // r))
         return height, min(r, max(2 * elements // height, 1))
-    width = r if r <= _LONGEST_WHOLE_ROW else 2 * elements
+    width = r if r <= GPU.longest_row else 2 * elements
     return min(x, max(elements // width, 1)), width

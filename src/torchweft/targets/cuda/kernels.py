@@ -6,7 +6,7 @@ in memory, and between the loads and the stores of a nest that works in place.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 
 from torchweft.ir import expr as ex
@@ -14,7 +14,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.dtypes import DType
 from torchweft.ir.loops import Fold, Kernel, Running, Scatter, Store, identity
-from torchweft.targets.cuda.blocks import Layout, Walk
+from torchweft.targets.cuda.blocks import Layout, Walk, Walks
 from torchweft.targets.cuda.machine import GPU
 from torchweft.targets.cuda.values import TYPES, ValueWriter, literal, operation
 
@@ -26,28 +26,37 @@ _ALIGNED_ROWS = 16
 def write_body(kernel: Kernel, layout: Layout) -> ValueWriter:
     """Written twice: the first time shows which scratch never has to leave the registers."""
     trial = _KernelWriter(kernel, layout, ())
-    return _KernelWriter(kernel, layout, set(kernel.scratch) - trial.ever_loaded).values
+    return _KernelWriter(kernel, layout, set(kernel.scratch) - trial.values.loaded).values
 
 
 class _KernelWriter:
     def __init__(self, kernel: Kernel, layout: Layout, unstored: Collection[Buffer]) -> None:
         self._is_flat = all(walk.block[_R] == 1 for walk in layout.walks)
         self.values = values = ValueWriter(self._shape(1, 1))
-        self.ever_loaded: set[Buffer] = set()
         self._kernel, self._tile_rows, self._unstored = kernel, layout.tile_rows, unstored
         self._height = str(layout.tile_rows) if layout.tile_rows else values.let(self._share())
         self._begin = values.let(f"tile * {self._height}")
+        self._in_order(layout.loops, self._walk_together)
+
+    def _in_order(self, parts: Sequence[Walks], write: Callable[[Walks], None]) -> None:
+        """With a barrier before each part that meets an earlier one in memory."""
+        values, loaded = self.values, set[Buffer]()
         read: set[Buffer] = set()
         written: set[Buffer] = set()
-        for walk in layout.walks:
+        for walks in parts:
             start, values.loaded, values.names = len(values.lines), set(), {}
-            self._loop(walk, _X, partial(self._across_rows, walk))
-            stored = {store.target.buffer for store in walk.nest.stores}.difference(unstored)
+            write(walks)
+            stored = {b for walk in walks for b in walk.nest.written}.difference(self._unstored)
             if values.loaded & written or stored & (read | written):
                 values.lines.insert(start, _BARRIER)
                 read, written = set(), set()
             read, written = read | values.loaded, written | stored
-            self.ever_loaded |= values.loaded
+            loaded |= values.loaded
+        values.loaded = loaded
+
+    def _walk_together(self, walks: Walks) -> None:
+        each = [(walk,) for walk in walks]
+        self._loop(walks[0], _X, lambda: self._in_order(each, lambda one: self._across_rows(*one)))
 
     def _share(self) -> str:
         """The rows of one program of a split kernel."""

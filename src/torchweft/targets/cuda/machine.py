@@ -31,6 +31,8 @@ class Gpu(Machine):
     is_accelerator = True
     tiles_every_loop = True
     scatters_atomically = True
+    has_tensor_cores = True
+    longest_row = 4096
 
     launch_cycles = 3_000
     cycles_per_byte = 0.25
