@@ -7,6 +7,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from torch import Tensor
+
 from torchweft.compat import private
 from torchweft.core.errors import CaptureError
 from torchweft.core.options import Options, TapeOptions
@@ -16,6 +18,7 @@ from torchweft.frontend.tape import modes, pending
 from torchweft.frontend.tape.entries import Entry
 from torchweft.frontend.tape.ledger import Ledger
 from torchweft.frontend.tape.paths import MOST_PROGRAMS, Paths
+from torchweft.frontend.tape.postponed import Postponed
 from torchweft.frontend.tape.randomness import Winding
 from torchweft.frontend.tape.tape import Precedent, Tape
 
@@ -40,6 +43,7 @@ class Cutter:
         self.makers: dict[int, tuple[Callable[[], object], Entry]] = {}
         """By `id`: a differentiable result of an earlier tape, and the entry that made it."""
         self._pending_type = pending.subclass(self._compute_for_others)
+        self.postponed = Postponed()
         self._open_cut: Remark | None = None
         self._successors: dict[Entry | None, Precedent] = {}
         """For the last entry of a tape, what the tape after it has left."""
@@ -86,6 +90,8 @@ class Cutter:
         if precedent := self._successors.pop(tape.last, None):
             self.tape.guide, self.tape.precedent = precedent.guide, precedent
         self.has_bridges |= tape.has_bridges
+        if tape.postponed:
+            self.postponed.add(*tape.postponed)
         for tensor, entry in tape.interior:
             self.makers[id(tensor)] = weakref.ref(tensor), entry
         self.ledger.count(tape, self.paths)
@@ -96,8 +102,10 @@ class Cutter:
             tape.last.cut_after = tape.last.cut_after or remark_here(cause)
             self.cut(tape.last.cut_after, may_compile=False)
 
-    def _compute_for_others(self) -> None:
+    def _compute_for_others(self, tensor: Tensor) -> None:
         with self.lock:
+            if not isinstance(tensor, pending.Pending) or self.postponed.compute(tensor):
+                return
             if threading.get_ident() == self._thread:
                 self.cut_behind(modes.OUTSIDE_THE_MODE)
             else:
@@ -141,6 +149,8 @@ class Cutter:
                 self.cut_behind(modes.OUTSIDE_THE_MODE)
             else:
                 self.cut(None, may_compile, ends=True)
+            if self.is_one_call:
+                self.postponed.compute_all()
             self.has_bridges = False
             if self.makers:
                 self.makers = {k: x for k, x in self.makers.items() if x[0]() is not None}

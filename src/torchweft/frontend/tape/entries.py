@@ -82,6 +82,8 @@ class Entry:
     obstacles: dict[Key, str] = field(default_factory=dict)
     """The calls that have come next and could not be deferred."""
     guides: list[Guide] = field(default_factory=list)
+    reads: int = 0
+    """In how many steps in a row its result was postponed, and then read after all."""
 
     def __post_init__(self) -> None:
         self.func, self.modes = self.key[:2]

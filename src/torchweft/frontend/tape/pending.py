@@ -41,8 +41,8 @@ class _EqualToTensor(type(Tensor)):  # type: ignore[misc]
 class Pending(Tensor, metaclass=_EqualToTensor):
     """Its own handlers serve what the tape's mode cannot see: other threads, and calls from C++."""
 
-    _weft_compute: ClassVar[Callable[[], None]]
-    """Runs the tape. Each tape has a subclass of its own."""
+    _weft_compute: ClassVar[Callable[[Tensor], None]]
+    """Each session has a subclass of its own."""
     _weft_value: Tensor | None = None
     """Set on the shell that C++ is left holding after the object itself has become plain."""
     _weft_error = "an error"
@@ -66,7 +66,7 @@ def _on_values(func: Any, args: Any, kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-def subclass(compute: Callable[[], None]) -> type[Pending]:
+def subclass(compute: Callable[[Tensor], None]) -> type[Pending]:
     return _EqualToTensor("Pending", (Pending,), {"_weft_compute": compute})
 
 
@@ -91,7 +91,7 @@ def annotate(error: BaseException | None) -> None:
 
 def computed(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Pending) and tensor._weft_value is None:
-        type(tensor)._weft_compute()
+        type(tensor)._weft_compute(tensor)
     if not isinstance(tensor, Pending):
         return tensor
     if tensor._weft_value is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import sympy
@@ -21,6 +21,7 @@ from torchweft.frontend.autograd.traced import Traced
 from torchweft.frontend.compiled import CompiledFunction
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.pending import with_freed_graph
+from torchweft.frontend.tape.postponed import MOST_READS
 from torchweft.frontend.tape.scalars import C_TYPES
 from torchweft.frontend.tape.symbols import Pattern
 from torchweft.frontend.tape.trace import Call, Findings, TapeFunction
@@ -40,7 +41,7 @@ class Program:
     def __init__(
         self, call: Call, options: Options, compilation: Compilation, fixed: bool = False
     ) -> None:
-        tape = TapeFunction(call, fixed)
+        tape = TapeFunction(call, fixed, options.skip_rows)
         self.entries, self.inputs, self.outputs = tape.entries, tape.inputs, tape.outputs
         self.compilation, self._scalars = compilation, tape.scalars
         self._numbers, self._names, self._held = tape.numbers, tape.names, frozenset(tape.outputs)
@@ -80,6 +81,9 @@ class Program:
 
     def _adopt(self, findings: Findings) -> None:
         self.leaves, self.freed, self.pinned = findings.leaves, findings.freed, findings.pinned
+        self.head = None if findings.head is None else self.entries[findings.head]
+        """The entry whose result is postponed."""
+        self._given = [n for n in self.outputs if not (self.head and n in self.head.results)]
         self.freed_inputs = [slot for slot in self.freed if slot not in self._held]
         self.interior = {
             slot: next(x for x in self.entries if slot in x.results) for slot in findings.interior
@@ -92,6 +96,8 @@ class Program:
     def bind(self, call: Call, numbers: Numbers) -> Values | None:
         """The values of the symbols, if the program serves the call. `numbers` are all of its."""
         values: Values = {}
+        if self.head and (call.is_last or self.head.reads >= MOST_READS):
+            return None
         try:
             if not (self._held.issuperset(call.live) and self._pattern.fits(numbers, values)):
                 return None
@@ -118,6 +124,8 @@ class Program:
         """For a call that `bind` refuses."""
         if not self._held.issuperset(call.live):
             return "Python holds on to more of the results"
+        if self.head and (call.is_last or self.head.reads >= MOST_READS):
+            return f"Python reads the result of {self.head.line} after the step"
         values: Values = {}
         if not self._pattern.fits(numbers, values):
             return "a size or a number changed"
@@ -131,18 +139,22 @@ class Program:
         fallbacks = self.compilation.forward.fallbacks
         fallbacks += [] if _OVERLAP in fallbacks else [_OVERLAP]
 
-    def __call__(self, call: Call, values: Values, seed: int | None) -> dict[int, Tensor]:
-        """The value of each live result. A written input is among them if its history changes."""
+    def __call__(
+        self, call: Call, values: Values, seed: int | None
+    ) -> tuple[dict[int, Tensor], Sequence[Tensor]]:
+        """The value of each live result, and the operands of one that is postponed.
+
+        A written input is among the results if its history changes.
+        """
         args = [*map(call.tensors.__getitem__, self.inputs), *map(values.__getitem__, self._names)]
-        results = dict(
-            zip(self.outputs, self.function(*args, seed=seed, known=values), strict=False)
-        )
+        outputs = self.function(*args, seed=seed, known=values)
+        results = dict(zip(self._given, outputs, strict=False))
         for slot in self.leaves:
             results[slot].requires_grad_()
         for slot in self.freed:
             value = results[slot] if slot in results else call.tensors[slot].detach()
             results[slot] = with_freed_graph(value)
-        return results
+        return results, outputs[len(self._given) :]
 
 
 def _read(kind: aten_graph.TensorType, tensors: Iterable[Tensor]) -> list[Any]:

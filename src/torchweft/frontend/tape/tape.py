@@ -63,6 +63,8 @@ class Tape:
     seconds = 0.0
     """In that program."""
     seed: int | None = None
+    postponed: tuple[Tensor, Entry, Sequence[Tensor]] | None = None
+    """After the run: a result that is still pending, its entry, and copies of its operands."""
 
     def __init__(self, paths: Paths, pending_type: type[Pending]) -> None:
         self.slots, self.checkpoints = Slots(), Checkpoints()
@@ -264,14 +266,13 @@ class Tape:
         modes, is_inference = current_modes(), self.last.modes[INFERENCE]
         with PostponedInterrupts():
             gradients, self._has_begun = self._take_gradients(), True
-            results: dict[int, Tensor] = {}
             started = time.perf_counter()
             try:
                 if modes and modes[GRAD] and not is_inference and modes[HOOKS] is None:
-                    results = program(call, values, self.seed)
+                    results, copies = program(call, values, self.seed)
                 else:
                     with clean_slate(is_inference):
-                        results = program(call, values, self.seed)
+                        results, copies = program(call, values, self.seed)
             except (InputsOverlap, IndexError, RuntimeError) as error:
                 # It has changed nothing, so PyTorch can go as far as eager would, and raise there.
                 if isinstance(error, InputsOverlap):
@@ -282,7 +283,9 @@ class Tape:
                 _give_back(gradients)
                 return False
             self.program, self.seconds = program, time.perf_counter() - started
-            held = {slot: results[slot] for slot in call.live}
+            held = {slot: results[slot] for slot in call.live if slot in results}
+            if program.head and len(held) < len(call.live):
+                self.postponed = call.tensors[program.head.results[0]], program.head, copies
             self._settle(held, gradients)
             if program.interior:
                 interior = program.interior.items()
@@ -297,7 +300,8 @@ class Tape:
         for slot, shell in swapped_out.items():
             tensors[slot] = shell
         shells = [*map(tensors.__getitem__, slots)]
-        if not (any(map(vars, shells)) or any(map(weakref.getweakrefcount, shells))):
+        is_in_use = self.postponed or any(map(weakref.getweakrefcount, shells))
+        if not (is_in_use or any(map(vars, shells))):
             if self.last.rewired:
                 self._mark(self.last.rewired, requires_grad=False)
             self.precedent = Precedent(self.guide, self.entries, self._layouts, shells)

@@ -26,6 +26,7 @@ from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.operands import History
 from torchweft.frontend.tape.playing import play
+from torchweft.frontend.tape.postponed import head_of
 from torchweft.frontend.tape.rolling import Rolling
 from torchweft.frontend.tape.scalars import Formula, Scalars
 from torchweft.frontend.tape.symbols import Symbols
@@ -78,6 +79,29 @@ class _ItemRecorder(Recorder):
         return super()._dispatch(op, args, kwargs)
 
 
+class _Head:
+    """Watches the entry whose result may be postponed."""
+
+    def __init__(self, entry: Entry, tracer: Tracer, tensors: list[Any]) -> None:
+        self.slot, self.operands = entry.results[0], list[Tensor]()
+        self._entry, self._storages, self._tensors = entry, tracer.recorder.storages, tensors
+        self._value: Node | None = None
+
+    def before(self, entry: Entry) -> None:
+        """Inside a loop, a step's operands and its result may be missing."""
+        operands, result = [self._tensors[n] for n in entry.operands], self._tensors[self.slot]
+        if entry is self._entry and all(x is not None for x in operands):
+            self.operands = [x.detach().clone() for x in operands]
+        elif entry.parent is self._entry and self.operands and result is not None:
+            self._value = self._storages.of(result).root
+
+    def is_untouched(self, outputs: Sequence[int]) -> bool:
+        """Whether nothing has written to the result, and no other output is a view of it."""
+        own = self._storages.of(self._tensors[self.slot])
+        sharing = [slot for slot in outputs if self._storages.of(self._tensors[slot]) is own]
+        return own.root is self._value and sharing == [self.slot]
+
+
 class Findings(NamedTuple):
     """Plain data, which the cache of programs holds with the graph."""
 
@@ -86,6 +110,8 @@ class Findings(NamedTuple):
     """The slots, of outputs or of written inputs, whose graph a backward has used up."""
     interior: list[int]
     """The outputs from which others are computed."""
+    head: int | None
+    """The position of the entry whose result is postponed. Its operands follow the outputs."""
     items: list[tuple[str, aten_graph.TensorType, list[int]]]
     """The symbol of each count of an optimizer, its type, and the slots that must all hold it."""
     derived: list[Formula]
@@ -102,11 +128,13 @@ class TapeFunction:
     With `fixed`, the numbers that have varied are compiled in as they are now.
     """
 
-    def __init__(self, call: Call, fixed: bool) -> None:
+    def __init__(self, call: Call, fixed: bool, may_postpone: bool) -> None:
         self.entries, self.outputs = tuple(call.entries), sorted(call.live)
         self.inputs = [slot for entry in self.entries for slot in entry.inputs]
         self._is_last, self._checked = call.is_last, _only_checked(self.entries, call.live)
         self.scalars, self._finds_loops = Scalars(), call.finds_loops
+        may_postpone &= not call.is_last
+        self._head = head_of(self.entries, call.tensors, call.live) if may_postpone else None
         symbols, pairs = Symbols(self.scalars), zip(self.entries, call.numbers, strict=False)
         self.numbers = [symbols.of(entry, numbers, fixed) for entry, numbers in pairs]
         self._symbols, self.names = symbols.made, [first_spelling(x).name for x in symbols.made]
@@ -114,7 +142,8 @@ class TapeFunction:
     def description(self) -> Any:
         """All that a trace reads of the tape."""
         entries = [(entry.key, entry.outcome, Line(entry.line)) for entry in self.entries]
-        return entries, self.numbers, self._symbols, self.outputs, self._is_last, self._finds_loops
+        choices = self._is_last, self._finds_loops, self._head
+        return entries, self.numbers, self._symbols, self.outputs, choices
 
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
         env = self.scalars.shape_env
@@ -132,6 +161,7 @@ class TapeFunction:
             self._leaves,
             self._freed,
             [*self._interior],
+            self._head,
             [
                 (s, nodes[0].meta["type"], [*map(self._slot_of, nodes)])
                 for s, nodes in scalars.items
@@ -188,11 +218,14 @@ class TapeFunction:
             for own in self.numbers
         ]
         before = {slot: tensors[slot].grad_fn for slot in self.inputs}
+        head = None if self._head is None else _Head(self.entries[self._head], tracer, tensors)
 
         def announce(entry: Entry) -> None:
             nonlocal current
             current = entry
             tracer.move_to(entry.line)
+            if head:
+                head.before(entry)
 
         def region(number: int | None) -> Any:
             return contextlib.nullcontext() if number is None else tracer.checkpoint()
@@ -207,9 +240,11 @@ class TapeFunction:
             raise
         except Exception as error:
             raise EntryFails(current, str(error).partition("\n")[0].rstrip(".")) from error
-        return self._results(tensors, before)
+        return self._results(tensors, before, head)
 
-    def _results(self, tensors: list[Any], before: dict[int, Any]) -> list[Tensor]:
+    def _results(
+        self, tensors: list[Any], before: dict[int, Any], head: _Head | None
+    ) -> list[Tensor]:
         """Only a tensor whose graph is still open is differentiable through the program."""
         kinds = [kind for entry in self.entries for kind in entry.kinds]
         pairs = zip(self.inputs, kinds, strict=True)
@@ -236,7 +271,13 @@ class TapeFunction:
         for slot in closed.intersection(rewired):
             tensors[slot].detach_()
         checks = [tensors[n].detach().sum() for n in self._checked]
-        return [tensors[n].detach() if n in closed else tensors[n] for n in self.outputs] + checks
+        results = {n: tensors[n].detach() if n in closed else tensors[n] for n in self.outputs}
+        if head and head.slot in self._freed and not still_open and head.is_untouched(self.outputs):
+            del results[head.slot]
+            self._freed.remove(head.slot)
+            return [*results.values(), *head.operands, *checks]
+        self._head = None
+        return [*results.values(), *checks]
 
 
 def _only_checked(entries: Sequence[Entry], live: Collection[int]) -> list[int]:

@@ -184,6 +184,8 @@ class Training:
             override.remove()
         self._overrides.clear()
         self._session.finish(may_compile=False)
+        with self._session.lock:
+            self._session.postponed.compute_all()
 
 
 def _has_weights(module: torch.nn.Module) -> bool:
