@@ -98,12 +98,20 @@ static void sort_chunk(const Launch *launch, int64_t thread, int64_t chunk) {
     }
 }
 
+static int has_partial_result(const Launch *launch, const Step *step) {
+    for (int64_t i = 0; i < step->argument_count; i++)
+        if (launch->plan->arguments[step->first_argument + i].per_task) return 1;
+    return 0;
+}
+
 static void run_tile(const Launch *launch, int64_t thread, int64_t task, int64_t trip,
                      const Tile *rows) {
     const Kernel *kernel = launch->kernel;
     Tile tile = *rows;
     for (int64_t n = kernel->first_step; n < kernel->first_step + kernel->step_count; n++) {
         const Step *step = &launch->plan->steps[n];
+        // A nest that tiles do not cut would run whole, on scratch that this tile never wrote.
+        if (rows->begin == rows->end && !has_partial_result(launch, step)) continue;
         int64_t args[step->argument_count + 1];
         find_arguments(args, launch, step, thread, task, trip, rows);
         tile.begin = rows->begin * step->steps_per_row;
