@@ -47,7 +47,7 @@ def in_a_thread(logits):
 
 
 def test_logits_are_right_however_late_they_are_read():
-    reads = [lambda x: x.sum().item(), torch.Tensor.tolist, in_a_thread, lambda x: x.grad_fn is None]
+    reads = [lambda x: x.sum().item(), torch.Tensor.tolist, in_a_thread, lambda x: x.is_leaf]
 
     def loop():
         step, head, _ = learner()
