@@ -85,8 +85,7 @@ def grouped_product(b: Builder, left: Value, right: Value, ends: Value | None, *
     (rows, depth), columns, (groups,) = left.shape, right.shape[-1], ends.shape
     require(depth == right.shape[-2])
     leave_to_matrix_units(b, left.dtype, rows * depth * columns)
-    if GroupedMatmul not in b.machine.microkernels:
-        raise BetterInPyTorch
+    require(GroupedMatmul in b.machine.microkernels)
     shape = groups if cuts_depth else 1, rows, columns
     _, i, j, k, group = ix.axes((*shape, depth, groups))
     factors = left.widened.at(i, k), right.widened.at(*(group, k, j)[-right.rank :])

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_same, within
+from against_eager import assert_same, check, leaf, within
 from torch.testing import assert_close
 
 import torchweft as weft
@@ -239,3 +239,22 @@ def test_a_cpu_user_needs_no_triton(monkeypatch):
     )
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert output == "[2.0, 2.0]\n"
+
+
+@pytest.mark.long
+def test_complex_numbers_interpolation_bags_and_sorting():
+    def waves(a, b):
+        a, b = torch.view_as_complex(a), torch.view_as_complex(b)
+        return torch.fft.ifft(a / b).abs() + torch.fft.ifft(a.sgn()).real
+
+    def sample(x, grid):
+        return F.grid_sample(F.interpolate(x, (5, 7), mode="bilinear"), grid, align_corners=True)
+
+    ids, offsets = torch.randint(5, (9,)), torch.tensor([0, 0, 4])
+    cases = [
+        (waves, leaf(3, 5, 2), leaf(5, 2)),
+        (sample, leaf(2, 3, 4, 3), leaf(2, 3, 2, 2)),
+        (F.embedding_bag, ids, leaf(5, 3), offsets),
+        (lambda x: (*x.topk(2), x.detach().histc(4, -1, 1)), leaf(5, 7)),
+    ]
+    check(cases)

@@ -29,7 +29,7 @@ _UNSAFE_WORDS = frozenset(
     """
     linalg cholesky lu solve geqrf ormqr index put take masked interleave segment isin embedding
     ctc histc histogram mode median nanmedian multinomial normal rnn pack nested sparse quantize
-    fq amp assert
+    fq amp assert grouped
     """.split()
 )
 _WITH_OUT = {
@@ -40,14 +40,15 @@ _WITH_OUT = {
 def can_be_captured(step: Extern) -> bool:
     """Whether all that the call does is to queue work on one GPU, the same for the same sizes."""
     call, op = step.call, aten_graph.operator_of(step.call.origin.node)
+    if aten_graph.is_view(call.origin.node):  # Its result would lie in the arena.
+        return False
     if call.is_library:
         return True
     op = op.op if isinstance(op, aten_graph.OnCopies) else op
     if not isinstance(op, OpOverload) or op.namespace != "aten" or call.binds:
         return False
     return not (
-        aten_graph.is_view(call.origin.node)  # Its result would lie in the arena.
-        or any(tag in op.tags for tag in _UNSAFE_TAGS)
+        any(tag in op.tags for tag in _UNSAFE_TAGS)
         or not _UNSAFE_WORDS.isdisjoint(op.overloadpacket.__name__.split("_"))
         or len({buffer.device for buffer in step.buffers}) > 1
         or any(map(_differs_between_calls, tree_leaves(arguments_of(call.origin.node))))
