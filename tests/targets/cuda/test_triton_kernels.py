@@ -80,6 +80,16 @@ def test_long_rows_along_an_outer_dimension():
     like_eager(lambda x: (x.cumsum(1), x.log_softmax(1)), torch.randn(2, 16_400, 3).double())
 
 
+@pytest.mark.parametrize(
+    ("shape", "is_patched"), [((64, 96), True), ((3, 32, 64), True), ((33, 32), False)]
+)
+def test_a_transpose_moves_square_patches(shape, is_patched):
+    x, y = torch.randn(shape), torch.randn(shape).mT.contiguous()
+    source = like_eager(lambda x, y: y * x.mT + x[..., 0].unsqueeze(-2), x, y)
+    blocks = "tl.arange(0, 32)[:, None]", "tl.arange(0, 32)[None, :]"
+    assert all(block in source for block in blocks) == is_patched
+
+
 def test_a_row_that_fits_one_block_is_read_once_and_stays_in_registers():
     source = like_eager(lambda x: x.softmax(1), torch.randn(300, 200))
     assert [source.count(word) for word in ("tl.load", "tl.store", "barrier")] == [1, 1, 0]

@@ -76,7 +76,8 @@ def _flattened(nest: Nest, extents: tuple[Size, Size]) -> Nest:
     return nest.rewritten(rewrite, extents=extents, folded=min(nest.folded, 1))
 
 
-def lay_out(kernel: Kernel) -> Layout:
+def lay_out(kernel: Kernel, map_width: int = 1) -> Layout:
+    """A map gets `map_width` steps along `r`, unless it goes with a fold."""
     rows, is_split = max(ix.hint(kernel.rows), 1), kernel.nests[0].is_split
     # A split kernel has few programs, so each must keep more loads in flight.
     elements = _power_of_two(_BLOCK_ELEMENTS * kernel.stretch[0] * (2 if is_split else 1))
@@ -91,7 +92,8 @@ def lay_out(kernel: Kernel) -> Layout:
     walks = []
     for nest in kernel.nests:
         extents = _extents(nest)
-        extents = row_folds.get(extents[0], extents) if nest.is_map else extents
+        if nest.is_map:
+            extents = row_folds.get(extents[0], (ix.floordiv(extents[0], map_width), map_width))
         x, r = map(ix.hint, extents)
         if is_split:
             r = -(-r // GPU.threads)

@@ -18,6 +18,7 @@ from torchweft.ir.loops import Kernel, Program
 from torchweft.targets.cuda.blocks import Layout, lay_out
 from torchweft.targets.cuda.kernels import write_body
 from torchweft.targets.cuda.machine import GPU
+from torchweft.targets.cuda.transposes import PATCH, in_patches
 
 _HEADER = """\
 import triton
@@ -64,7 +65,8 @@ def write_functions(kernels: Sequence[Kernel], program: Program) -> dict[Kernel,
 
 
 def write_function(kernel: Kernel, stops_after_fault: bool = False) -> TileFunction:
-    layout = lay_out(kernel)
+    patched = in_patches(kernel)
+    kernel, layout = (patched, lay_out(patched, PATCH)) if patched else (kernel, lay_out(kernel))
     values = write_body(kernel, layout)
     arguments, body = values.arguments, values.lines
     if stops_after_fault:
