@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, map_arg
 
-from torchweft.compat.pytree import tree_leaves
 from torchweft.core import graph
 
 aten = torch.ops.aten
@@ -37,7 +36,9 @@ def arguments_of(node: Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 def operands_of(node: Node) -> list[Node]:
     """The tensors among its arguments, in order and with repeats."""
-    return [leaf for leaf in tree_leaves(arguments_of(node)) if isinstance(leaf, Node)]
+    operands: list[Node] = []
+    map_arg(arguments_of(node), operands.append)
+    return operands
 
 
 def is_traced_wrongly(node: Node) -> bool:

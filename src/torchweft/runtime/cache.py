@@ -37,8 +37,13 @@ def digest(*parts: object) -> str:
 
 def digest_folder(folder: Path) -> str:
     """A key for the names and contents of a folder's files, wherever the folder lies."""
-    files = sorted(x for x in folder.rglob("*") if x.parent.name != "__pycache__" and x.is_file())
-    return digest([(str(path.relative_to(folder)), path.read_bytes()) for path in files])
+    contents = []
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        for path in (os.path.join(parent, name) for name in names):
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:  # A dead link.
+                contents.append((path[len(str(folder)) :], hashlib.sha256(file.read()).digest()))
+    return digest(sorted(contents))
 
 
 @dataclass(frozen=True, order=True)

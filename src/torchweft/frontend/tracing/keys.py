@@ -103,7 +103,7 @@ class _CodeEncoder(Encoder):
 def _sources(members: Mapping[str, Any]) -> Iterator[Any]:
     """What tells these members from those of another PyTorch, or of one that has been patched."""
     for name, value in members.items():
-        if type(value) in (int, float):
+        if type(value) in (bool, int, float):
             yield name, value
         elif isinstance(value, type | GenericAlias):
             continue
