@@ -41,11 +41,17 @@ def fresh_compiler():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def no_cached_programs(monkeypatch):
+    """For a test that must see Weft trace and compile."""
+    monkeypatch.setenv("TORCHWEFT_CACHE_PROGRAMS", "0")
+
+
 @pytest.fixture(autouse=True)
 def no_cached_programs_with_patches(request):
     """No key shows that a test has replaced a part of Weft."""
     if "monkeypatch" in request.fixturenames:
-        request.getfixturevalue("monkeypatch").setenv("TORCHWEFT_CACHE_PROGRAMS", "0")
+        request.getfixturevalue("no_cached_programs")
 
 
 @pytest.fixture(autouse=True)

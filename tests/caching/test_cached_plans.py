@@ -22,7 +22,7 @@ from torchweft.caching.store import key_of
 from torchweft.core.errors import ToolchainError
 from torchweft.core.graph import TensorType, show_graph
 from torchweft.core.options import Options
-from torchweft.core.records import GraphRecord
+from torchweft.core.records import GraphRecord, Remark
 from torchweft.core.registry import registry
 from torchweft.lowering.sizes import Sizes
 from torchweft.pipeline import Activations
@@ -205,6 +205,12 @@ def test_values_come_back_as_they_were():
     assert [(type(x), repr(x)) for x in round_trip(values)] == [(type(x), repr(x)) for x in values]
     assert round_trip(values) == values
     assert show_graph(round_trip(graph_of())) == show_graph(graph_of())
+
+
+def test_a_remark_moves_with_its_line():
+    encoder = Encoder()
+    encoded = encoder(Remark("a.py:1", "why"))
+    assert Decoder(encoder.table, ["b.py:2"])(encoded) == Remark("b.py:2", "why")
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_ctrl_c_in_the_compiler_leaves_no_child_and_a_usable_model(
 
 @pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("operator", [0, 8, 16])
-def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c):
+def test_ctrl_c_in_a_trace_waits_for_a_safe_moment(door, operator, ctrl_c, no_cached_programs):
     job, seen = Job(door), []
     emit = weft.frontend.tracing.recorder.Recorder.emit
 

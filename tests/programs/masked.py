@@ -4,8 +4,10 @@ Some layers work row by row, some mix rows, and some give NaN for a row of zeros
 large enough to skip rows here, and each call has masks of another kind.
 """
 
+import contextlib
 import copy
 import math
+import os
 import random
 import sys
 import traceback
@@ -25,8 +27,14 @@ PADDINGS = ("right", "left", "holes", "none", "empty sequence", "all")
 LAYERS, HEADS_OF_LOSS = {}, {}
 
 
+@contextlib.contextmanager
 def skipping_any_product():
-    return mock.patch.multiple(rows, LEAST_MULTIPLY_ADDS=1, LEAST_WIDTH=1)
+    """No key in the cache of programs shows the patch."""
+    with (
+        mock.patch.multiple(rows, LEAST_MULTIPLY_ADDS=1, LEAST_WIDTH=1),
+        mock.patch.dict(os.environ, TORCHWEFT_CACHE_PROGRAMS="0"),
+    ):
+        yield
 
 
 def draw_batch(padding, sequences, length, dtype=torch.float64):

@@ -52,7 +52,7 @@ def run_troubled(*sizes):
     return compiled
 
 
-def test_breaks_fallbacks_and_recompilations_have_their_lines_and_reasons():
+def test_breaks_fallbacks_and_recompilations_have_their_lines_and_reasons(no_cached_programs):
     report = weft.explain(run_troubled(4, 5))
     assert line_of(troubled, "if y") in row_with(report, "a branch on the value of a tensor")
     assert line_of(troubled, "matrix_exp") in row_with(report, "matrix_exp.default: no lowering")
@@ -181,7 +181,7 @@ def test_the_gain_counts_warm_calls_and_their_backwards():
     benchmark = SimpleNamespace(runs=[(n, n + 1) for n in (-500, 0, 10, 20)], is_on_host=True)
     benchmark.dynamo_seconds = 1  # Eager would not pay it.
     benchmark.eager_seconds = lambda has_backward: (3, 5 * has_backward)
-    backward = SimpleNamespace(runs=[(n, n + 2) for n in (-100, 2, 12, 22)])
+    backward = SimpleNamespace(runs=[(n, n + 2) for n in (-100, 2, 12, 22)], last_values=None)
     graphs = GraphRecord(seconds={"build": 50}), [GraphRecord(executables=[lambda: backward])]
     report = Report([Compilation("", *graphs, benchmarks=[lambda: benchmark])])
     assert (report.kernel_share, report.speedup, report.repaid_at) == (0.3, 1.4, 13)

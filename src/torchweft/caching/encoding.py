@@ -25,7 +25,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from torchweft.compat.private import OpOverload
-from torchweft.core.graph import Body, TensorType
+from torchweft.core.graph import TensorType
+from torchweft.core.records import Remark
 from torchweft.core.symbolic import SYMBOLIC_TYPES, frozen
 from torchweft.ir.index import Polynomial
 from torchweft.ir.plan import Constant
@@ -90,8 +91,8 @@ class Encoder:
                 outer, self._nodes = self._nodes, {}
                 nodes, self._nodes = [*map(self._node, value.nodes)], outer
                 return ["graph", *nodes]
-            case Body():
-                return ["new", *map(self, (Body, value.graph, value.stacked, value.is_reversed))]
+            case Remark():
+                return ["new", self(Remark), self(Line(value.line)), value.text]
             case Tensor() if _is_literal(value):
                 return ["tensor", *map(self, (value.tolist(), value.dtype, value.shape))]
             case sympy.Basic():
