@@ -193,6 +193,8 @@ def test_all_that_tracing_reads_of_the_process_is_in_the_key(monkeypatch):
         with surroundings():
             assert is_traced(monkeypatch, train), name
         assert not is_traced(monkeypatch, train), name
+    with replaced(torch, "compile"):
+        assert not is_traced(monkeypatch, train)
 
 
 @torch.library.custom_op("cached_traces::halved", mutates_args=())

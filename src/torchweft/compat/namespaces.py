@@ -17,18 +17,21 @@ from torch._library.simple_registry import singleton
 
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _ABOVE_THE_RECORDER = ("Autograd", "Autocast", "Composite")
+# Libraries wrap these, as Lightning does `compile`, and no function of tensors calls them.
+_NEVER_TRACED = ("compile", "load", "save", "seed", "manual_seed")
 
 
 def of_functions() -> dict[str, Mapping[str, Any]]:
     """The members of each place from which a model calls functions of tensors."""
     modules = (
-        *(torch, torch.nn.functional, torch.functional, torch.autograd, torch.return_types),
+        *(torch.nn.functional, torch.functional, torch.autograd, torch.return_types),
         *(torch._C._nn, torch._C._linalg, torch._C._special, torch._C._fft),  # type: ignore[attr-defined]
         *(torch.amp.autocast_mode, torch.Tensor, torch._C.TensorBase),
     )
     hidden = torch._C._VariableFunctions
     return {
         "torch._VF": {x: getattr(hidden, x) for x in dir(hidden) if not x.startswith("__")},
+        "torch": {name: x for name, x in vars(torch).items() if name not in _NEVER_TRACED},
         **{module.__name__: vars(module) for module in modules},
         "others": {
             "autograd_function_apply": autograd_function_apply,
