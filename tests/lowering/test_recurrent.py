@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from against_eager import assert_same, compare, gradients, leaf, within
+from against_eager import assert_same, compare, fresh_copies, gradients, leaf, within
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
@@ -153,6 +153,31 @@ def test_the_plain_backend_where_dynamo_allows_it():
     with torch._dynamo.config.patch(allow_rnn=True):
         found = scenario(lambda model: torch.compile(model, backend="weft", fullgraph=True))
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "make", [lambda: nn.LSTM(4, 5, 2, bidirectional=True), lambda: nn.GRU(4, 5, bias=False)]
+)
+def test_packed_sequences_of_any_lengths_share_a_program_in_a_step(make):
+    def step(layer, x, lengths):
+        layer.zero_grad()
+        packed, state = layer(pack_padded_sequence(x, lengths, enforce_sorted=False))
+        outputs = [pad_packed_sequence(packed)[0], *tree_leaves(state)]
+        sum(y.sin().sum() for y in outputs).backward()
+        return [y.detach() for y in outputs], x.grad, [w.grad for w in layer.parameters()]
+
+    twin = copy.deepcopy(layer := make())
+    compiled = torchweft.compile_step(lambda *args: step(layer, *args), layer)
+    for n in range(12):
+        x, lengths = leaf(9 + n, 3 + n % 3, 4), torch.randint(2, 10 + n, (3 + n % 3,))
+        found = compiled(*fresh_copies([x]), lengths)
+        assert_same(found, step(twin, x, lengths), **within(1e-4))
+        if n == 7:
+            compilations = torchweft.explain(compiled).compilations
+    report = torchweft.explain(compiled)
+    assert report.compilations == compilations
+    assert any("aten.tanh.default" in kernel.operators for kernel in report.kernels)
 
 
 def test_packed_sequences():

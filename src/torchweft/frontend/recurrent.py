@@ -7,14 +7,14 @@ gradient when only the weights need one.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from torchweft.core.errors import Untraceable
-from torchweft.frontend.tracing.loops import Operands, Scan
+from torchweft.frontend.tracing.loops import Operands, Scan, can_hold
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -68,11 +68,32 @@ def _is_packed(args: Sequence[Any]) -> bool:
     return isinstance(args[3], list | tuple)
 
 
+class _Packing(NamedTuple):
+    """A packed sequence as a padded one. In its padding a row keeps its state."""
+
+    is_real: Tensor
+    sources: Tensor
+    """For each step and row, its place in the packed data. Padding repeats the row's first step."""
+    places: Tensor
+    """The reverse of that."""
+
+    @classmethod
+    def of(cls, batch_sizes: Tensor, batch: int, count: int) -> _Packing:
+        rows = torch.arange(batch, device=batch_sizes.device)
+        is_real = rows < batch_sizes[:, None]
+        sources = (batch_sizes.cumsum(0) - batch_sizes)[:, None] * is_real + rows
+        steps = torch.arange(is_real.numel(), device=rows.device)
+        places = rows.new_zeros(count + 1).index_put(
+            (sources.where(is_real, count).flatten(),), steps
+        )
+        return cls(is_real[..., None], sources, places[:count])
+
+
 def layers(
     cell: Cell, scan: Scan, dropout: Callable[..., Tensor], *args: Any
 ) -> tuple[Tensor, ...]:
-    if _is_packed(args):
-        raise Untraceable("the lengths of a packed sequence depend on data")
+    if is_packed := _is_packed(args):
+        args, batch_sizes = (args[0], *args[2:], False), args[1]
     x, first, weights, has_biases, depth, p, is_training, is_bidirectional, batch_first = args
     first = [first] if isinstance(first, Tensor) else first
     directions = 1 + is_bidirectional
@@ -80,6 +101,9 @@ def layers(
     x = x.transpose(0, 1) if batch_first else x
     if x.shape[0] == 0:
         raise Untraceable("a sequence is empty")
+    if is_packed and not can_hold(x):
+        raise Untraceable("the lengths of a packed sequence depend on data")
+    packing = _Packing.of(batch_sizes, first[0].shape[1], x.shape[0]) if is_packed else None
     last: list[State] = []
     for layer in range(depth):
         x = dropout(x, p, is_training) if layer else x
@@ -87,28 +111,45 @@ def layers(
         for n in range(layer * directions, (layer + 1) * directions):
             own = list(weights[n * count : (n + 1) * count])
             own[2:2] = [] if has_biases else [None, None]
-            output, state = _sweep(cell, scan, x, [s[n] for s in first], own, bool(n % directions))
+            sweep = _Sweep(cell, *own)
+            output, state = sweep.over(
+                x, [s[n] for s in first], scan, bool(n % directions), packing
+            )
             outputs.append(output)
             last.append(state)
         x = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 
-def _sweep(
-    cell: Cell, scan: Scan, x: Tensor, first: State, weights: Sequence[Any], is_reversed: bool
-) -> tuple[Tensor, State]:
-    input_weight, state_weight, input_bias, state_bias, *projection = weights
+class _Sweep(NamedTuple):
+    """One layer in one direction."""
 
-    def step(state: State, slices: State, weights: State) -> tuple[State, State]:
-        bias = None if state_bias is None else weights[-1]
-        state = cell(slices[0], linear(state[0], weights[0], bias), state)
-        if projection:
+    cell: Cell
+    input_weight: Tensor
+    state_weight: Tensor
+    input_bias: Tensor | None
+    state_bias: Tensor | None
+    projection: Tensor | None = None
+
+    def over(
+        self, x: Tensor, first: State, scan: Scan, is_reversed: bool, packing: _Packing | None
+    ) -> tuple[Tensor, State]:
+        gates = linear(x, self.input_weight, self.input_bias)
+        if self.projection is not None or self.cell not in (_lstm, _gru):
+            first = first[0].to(gates.dtype), *first[1:]  # Under autocast a product decides it.
+        sequences = [gates[packing.sources], packing.is_real] if packing else [gates]
+        weights = [
+            w for w in (self.state_weight, self.projection, self.state_bias) if w is not None
+        ]
+        operands = Operands(first, sequences, weights)
+        last, (output,) = scan(self._step, sequences[0].shape[0], operands, is_reversed)
+        return output.flatten(0, 1)[packing.places] if packing else output, last
+
+    def _step(self, before: State, slices: State, weights: State) -> tuple[State, State]:
+        bias = None if self.state_bias is None else weights[-1]
+        state = self.cell(slices[0], linear(before[0], weights[0], bias), before)
+        if self.projection is not None:
             state = linear(state[0], weights[1]), state[1]
+        for is_real in slices[1:]:
+            state = [new.where(is_real, old) for new, old in zip(state, before, strict=True)]
         return state, state[:1]
-
-    from_input = linear(x, input_weight, input_bias)
-    if projection or cell not in (_lstm, _gru):  # Under autocast a product decides its type.
-        first = first[0].to(from_input.dtype), *first[1:]
-    invariants = [x for x in (state_weight, *projection, state_bias) if x is not None]
-    last, (output,) = scan(step, x.shape[0], Operands(first, [from_input], invariants), is_reversed)
-    return output, last

@@ -61,12 +61,10 @@ def draw_loop(seed):
     return "def forward(x, w, bias, order):\n" + textwrap.indent("\n".join(lines), "    "), shape
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_loop_trains_like_eager(seed, monkeypatch, record_property):
-    monkeypatch.setattr(repetitions, "FEWEST_TRIPS", STEPS - 1)
+def trains_like_eager(seed):
+    """Says whether it was compiled as a loop."""
     source, (batch, width) = draw_loop(seed)
-    print(source)
+    print(f"# Seed {seed}\n{source}")
     exec(source, scope := {"torch": torch})
     weights = [nn.Parameter(torch.randn(x).double() / width) for x in [(width, width), (width,)]]
     order = torch.randint(width, (width,))
@@ -82,4 +80,10 @@ def test_a_random_loop_trains_like_eager(seed, monkeypatch, record_property):
     for x in torch.randn(3, STEPS, batch, width).double():
         assert_same(step(x), train(x), **within(1e-8))
     assert torchweft.explain(step).compilations == 1
-    record_property("has_loop", any("for trip" in str(x) for x in torchweft.last_traces(step)))
+    return any("for trip" in str(trace) for trace in torchweft.last_traces(step))
+
+
+@pytest.mark.long
+def test_random_loops_train_like_eager(monkeypatch):
+    monkeypatch.setattr(repetitions, "FEWEST_TRIPS", STEPS - 1)
+    assert sum(map(trains_like_eager, SEEDS)) > len(SEEDS) / 3

@@ -18,6 +18,7 @@ from torchweft.frontend import recurrent
 from torchweft.frontend.tape import functions
 from torchweft.frontend.tape.entries import Outcome, Result
 from torchweft.frontend.tape.operands import Obstacle, Slots, is_shared
+from torchweft.frontend.tracing import loops
 from torchweft.frontend.tracing.recorder import tensors_in
 
 aten = torch.ops.aten
@@ -62,7 +63,8 @@ def require_deferrable(func: Any, args: Sequence[Any], operands: Sequence[Tensor
         kind = f"{type(odd[0]).__name__} on {odd[0].device}, {odd[0].layout}"
         raise Obstacle(f"`{name}` takes a tensor that Weft leaves to PyTorch ({kind})")
     reads_sizes = name in _READ_SIZES and any(not x.is_floating_point() for x in operands[1:])
-    if reads_sizes or (func in recurrent.CELLS and recurrent.step_count(args) is None):
+    is_packed = func in recurrent.CELLS and recurrent.step_count(args) is None
+    if reads_sizes or (is_packed and not loops.can_hold(args[0])):
         raise Obstacle(f"`{name}` takes sizes from the values of a tensor")
 
 
