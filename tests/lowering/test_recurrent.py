@@ -82,6 +82,12 @@ def loop_count(step):
     return sum(text.count("for trip <") for text in traces)
 
 
+@pytest.mark.long
+def test_lengths_that_never_repeat_are_compiled():
+    step = trains_like_eager(nn.GRU(4, 5), [(length, 3, 4) for length in range(3, 9)])
+    assert (torchweft.explain(step).compilations, loop_count(step)) == (1, 2)
+
+
 def test_a_new_length_or_batch_costs_no_compilation():
     shapes = [(3, 7, 4), (3, 7, 4), (5, 2, 4), (2, 90, 4), (50, 3, 4)]
     step = trains_like_eager(nn.LSTM(4, 6, batch_first=True), shapes, dynamic=True)

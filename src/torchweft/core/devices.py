@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
@@ -23,6 +24,26 @@ def has_target(device: torch.device) -> bool:
 
 def autocast_devices() -> tuple[str, ...]:
     return (HOST, "cuda") if torch.cuda.is_available() else (HOST,)
+
+
+class Autocasts(NamedTuple):
+    """For each device: its type, and whether autocast is on."""
+
+    states: tuple[tuple[str, torch.dtype, bool], ...]
+
+    @classmethod
+    def now(cls) -> Autocasts:
+        devices = autocast_devices()
+        return cls(
+            tuple((d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in devices)
+        )
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for state in self.states:
+                stack.enter_context(torch.autocast(*state))
+            yield
 
 
 @contextlib.contextmanager

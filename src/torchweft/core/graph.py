@@ -133,8 +133,11 @@ def write_back(target: Tensor, value: Tensor) -> None:
     target.data.copy_(value)
 
 
-def uniform(stream: int, shape: Sequence[int]) -> Tensor:
-    """Numbers in [0, 1): a pure function of the call's seed, `stream` and the position."""
+def uniform(stream: int, shape: Sequence[int], trip: Any = 0, streams: int = 0) -> Tensor:
+    """Numbers in [0, 1): a pure function of the call's seed, `stream` and the position.
+
+    In a loop whose trips have `streams` each, a tensor counts the trips before this one.
+    """
     raise NotImplementedError("only generated code has the seed")
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from torchweft.core.errors import Untraceable
-from torchweft.frontend.tracing.loops import Operands, Scan, can_hold
+from torchweft.frontend.tracing.loops import can_hold
+from torchweft.frontend.tracing.steps import Operands, Recurrence, Scan
 
 State = Sequence[Tensor]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -142,7 +143,7 @@ class _Sweep(NamedTuple):
             w for w in (self.state_weight, self.projection, self.state_bias) if w is not None
         ]
         operands = Operands(first, sequences, weights)
-        last, (output,) = scan(self._step, sequences[0].shape[0], operands, is_reversed)
+        last, (output,) = scan(Recurrence(self._step, sequences[0].shape[0], operands, is_reversed))
         return output.flatten(0, 1)[packing.places] if packing else output, last
 
     def _step(self, before: State, slices: State, weights: State) -> tuple[State, State]:

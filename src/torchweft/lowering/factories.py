@@ -48,8 +48,9 @@ RULES(aten.arange.start)(lambda b, start, end, *_: arange(b, start, end, 1))
 
 
 @RULES(graph.uniform)
-def uniform(b: Builder, stream: int, _: Any) -> Value:
+def uniform(b: Builder, stream: int, _: Any, trip: Any = None, streams: int = 0) -> Value:
     key, strides = b.number(SEED + stream, DType.I64), ix.dense_strides(b.out.shape)
+    key = key + trip.at() * streams if trip else key
     return b.map(
         b.out.shape, lambda *at: ex.Uniform(DType.F32, (key,), (ix.flat_offset(at, strides),))
     )

@@ -143,6 +143,14 @@ def with_batch_statistics(m, x):
     return [h]
 
 
+def with_its_operands_written_afterwards(m, x):
+    h = first = m.mix(x[:, 0])
+    x = m.mix(x)
+    for t in range(x.shape[1]):
+        h = (h + 2 * x[:, t]).tanh()
+    return [h, x.mul_(3), first.add_(1)]
+
+
 def long(*cases):
     return [pytest.param(case, marks=pytest.mark.long) for case in cases]
 
@@ -154,7 +162,7 @@ def long(*cases):
         backwards_in_time,
         *long(cell_on_the_batch, with_the_first_state, into_a_buffer, with_a_running_loss),
         *long(with_a_list_of_losses, with_an_unused_head, swapping, with_a_mask),
-        *long(with_batch_statistics),
+        *long(with_batch_statistics, with_its_operands_written_afterwards),
     ],
 )
 def test_a_loop_stays_a_loop(forward):
@@ -170,6 +178,30 @@ def test_the_graph_does_not_grow_with_the_steps_and_serves_any_batch():
     lengths = [len(text_after("hoist_from_loops", x).splitlines()) for x in (short, step)]
     assert lengths[1] < 1.2 * lengths[0] and torchweft.explain(step).compilations == 2
     assert torchweft.check(step, torch.randn(3, 5 * STEPS, 4, dtype=torch.float64)).ok
+
+
+@pytest.mark.long
+def test_a_loop_draws_the_numbers_that_it_would_draw_unrolled(monkeypatch):
+    def forward(m, x):
+        h, outputs = F.dropout(m.mix(x[:, 0])), []
+        for reading in x.unbind(1):
+            h = m.cell(reading + torch.randn_like(h), F.dropout(h, 0.3))
+            outputs.append(h)
+        return [F.dropout(torch.stack(outputs))]
+
+    def run():
+        model, x = weights().float(), torch.randn(3, STEPS, 4)
+        train = with_backward(forward)
+        step = torchweft.compile_step(lambda x: train(model, x), model, fullgraph=True)
+        return step, x, [[step(x) for _ in range(3)], [w.grad for w in model.parameters()]]
+
+    step, x, found = run()
+    assert "for trip <" in text_after("schedule_loops", step) and torchweft.check(step, x).ok
+    monkeypatch.setattr("torchweft.frontend.tape.repetitions.FEWEST_TRIPS", 2 * STEPS)
+    monkeypatch.setattr("torchweft.frontend.tape.program.trace_key", lambda *_: None)
+    step, _, expected = run()
+    assert "for trip <" not in text_after("schedule_loops", step)
+    assert_same(found, expected, **within(1e-4))
 
 
 def two_backwards(m, x):

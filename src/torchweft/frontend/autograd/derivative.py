@@ -5,7 +5,6 @@ It runs the function again, with the same random numbers and no effects, and dif
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from torch import Tensor
 
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
-from torchweft.core.devices import autocast_devices
+from torchweft.core.devices import Autocasts
 from torchweft.frontend.autograd.joint import Argument, Function, JointTrace
 from torchweft.frontend.tracing import subclasses
 from torchweft.frontend.tracing.tracer import Tracer
@@ -27,15 +26,11 @@ class Retraceable:
 
     function: Function
     is_grad_enabled: bool
-    autocasts: list[tuple[str, torch.dtype, bool]]
+    autocasts: Autocasts
 
     @classmethod
     def here(cls, function: Function) -> Retraceable:
-        autocasts = [
-            (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-            for device in autocast_devices()
-        ]
-        return cls(function, torch.is_grad_enabled(), autocasts)
+        return cls(function, torch.is_grad_enabled(), Autocasts.now())
 
     def derivative(self, joint: JointTrace, places: Sequence[int], creates_graph: bool) -> Function:
         """It takes the arguments, the results of effects, and then a tangent for each place."""
@@ -49,10 +44,8 @@ class Retraceable:
             with (
                 torch.set_grad_enabled(self.is_grad_enabled),
                 tracer.recorder.effects.reusing(remembered),
-                contextlib.ExitStack() as modes,
+                self.autocasts.again(),
             ):
-                for autocast in self.autocasts:
-                    modes.enter_context(torch.autocast(*autocast))
                 outputs = self.function(tracer, inputs)
             results = [
                 joint.results[joint.differentiable[k]].among(inputs, outputs) for k in places

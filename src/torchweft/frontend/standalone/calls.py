@@ -24,7 +24,7 @@ from torchweft.frontend.standalone.numbers import Arithmetic, NumberProxy
 from torchweft.frontend.standalone.recorder import StepRecorder
 from torchweft.frontend.tape.scalars import Scalars
 from torchweft.frontend.tracing.composites import EagerComposites
-from torchweft.frontend.tracing.loops import Scan
+from torchweft.frontend.tracing.steps import Scan
 
 _CONVERSIONS = {
     Tensor.item: lambda number: number,

@@ -14,7 +14,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from torchweft.compat import private
 from torchweft.core import graph as aten_graph
@@ -249,6 +249,7 @@ class StepTrace:
             is_literal = real is not None and id(real) in recorder.literals
             source = real.tolist() if real is not None and is_literal else id(real)
             operands = [x for x in trees.leaves((node.args, node.kwargs)) if not callable(x)]
+            operands = [aten_graph.show_graph(x) if isinstance(x, Graph) else x for x in operands]
             yield f"the call at {node.meta.get('line')}", node.name, repr((operands, source))
         steps = self.arithmetic.steps
         yield "its arithmetic", [str(x.formula) for x in steps if isinstance(x, NumberProxy)]

@@ -31,7 +31,7 @@ from torchweft.frontend.tape.symbols import Pattern, Symbols
 from torchweft.frontend.tracing.composites import EagerComposites
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.keys import trace_key
-from torchweft.frontend.tracing.loops import shapes_of_scan
+from torchweft.frontend.tracing.steps import only_shapes
 from torchweft.lowering.sizes import Sizes
 
 
@@ -94,7 +94,7 @@ def _traced_rules(sight: Sight) -> list[_Rule | None]:
         warnings.catch_warnings(action="ignore"),  # The sight itself has shown them.
         new_fake_mode(scalars.shape_env),
         private.enable_python_dispatcher(),
-        EagerComposites(eager_random=False, scan=shapes_of_scan),
+        EagerComposites(eager_random=False, scan=only_shapes),
     ):
         for entry, numbers, seen in zip(sight.entries, sight.numbers, sight.layouts, strict=True):
             if entry.is_update:

@@ -140,7 +140,7 @@ class Observation(private.TorchDispatchMode):
             tuple(leaves),
             self.draws,
             self.checks,
-            work=self.work,
+            work=min(self.work, HEAVY),  # The length of a recurrence must not show in it.
             generator=self._generator,
         )
 

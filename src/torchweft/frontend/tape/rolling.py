@@ -19,7 +19,8 @@ from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.operands import slots_in
 from torchweft.frontend.tape.repetitions import Column, Repetition, repetitions
 from torchweft.frontend.tape.sequences import NotALoop
-from torchweft.frontend.tracing.loops import Operands, Tensors, as_loop
+from torchweft.frontend.tracing.loops import as_loop
+from torchweft.frontend.tracing.steps import Operands, Recurrence, Tensors
 from torchweft.frontend.tracing.tracer import Tracer
 
 
@@ -104,9 +105,8 @@ class _Loop:
         )
         targets = [self._target(entry, operands) for entry in self._writes]
         self._target_shapes = [view.shape[1:] for view, _ in targets]
-        results = as_loop(
-            tape.tracer, self._step, len(found.trips), operands, False, self._is_faithful
-        )
+        recurrence = Recurrence(self._step, len(found.trips), operands)
+        results = as_loop(tape.tracer, recurrence, self._is_faithful)
         if results is None:
             raise NotALoop
         finals = dict(zip(found.carries.values(), results[0], strict=True))

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torchweft.compat import private
 from torchweft.frontend import recurrent
 from torchweft.frontend.tracing import resampling
-from torchweft.frontend.tracing.loops import Scan
+from torchweft.frontend.tracing.steps import Scan
 from torchweft.targets.registry import Targets
 
 _DROPOUTS = (

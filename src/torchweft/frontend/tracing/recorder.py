@@ -82,6 +82,8 @@ class Recorder(private.TorchDispatchMode):
         """The real tensors that the program reached by itself, each with its fake, by `id`."""
         self.effects = Effects(self.emit, self.copy_of)
         self.draws = 0
+        self.trip: tuple[Any, ...] = ()
+        """In the body of a loop that draws: the last two arguments of `uniform`."""
         self._objects: dict[int, Node] = {}
         self._inputs = itertools.count()
 
@@ -253,7 +255,7 @@ class Recorder(private.TorchDispatchMode):
         is_ours = op is aten.rand.default and not self.options.eager_random
         if is_ours and kind.dtype is torch.float32 and has_target(kind.device):
             self.draws += 1
-            return self.emit(aten_graph.uniform, (self.draws - 1, kind.shape), kind)
+            return self.emit(aten_graph.uniform, (self.draws - 1, kind.shape, *self.trip), kind)
         return None
 
     def _call(self, op: Any, args: Any, kwargs: Any, kind: Any, is_effect: bool) -> list[Node]:

@@ -26,6 +26,7 @@ from torchweft.core.symbolic import frozen
 from torchweft.frontend.tracing import loops, subclasses
 from torchweft.frontend.tracing.composites import EagerComposites
 from torchweft.frontend.tracing.recorder import Recorder
+from torchweft.frontend.tracing.steps import Scan
 
 _CANNOT_BE_FAKED = (
     private.DataDependentOutputException,
@@ -55,7 +56,7 @@ class Tracer:
         self, fake_mode: Any, options: Options, recorder: Callable[..., Recorder] = Recorder
     ) -> None:
         self.recorder = recorder(fake_mode, options, self)
-        self.scan: loops.Scan = partial(loops.scan, self)
+        self.scan: Scan = partial(loops.scan, self)
         self.line = "?"
         self.given_symbols: Callable[[], set[str]] = set
         """Names those whose values the caller will give, though no argument has them."""
@@ -154,7 +155,7 @@ class Tracer:
     def nested(self) -> Iterator[Tracer]:
         """For the body of a loop, which has a graph of its own."""
         self._inner = inner = Tracer(self.recorder.fake_mode, self.recorder.options)
-        inner.recorder.keeps_loops = False
+        inner.recorder.keeps_loops, inner.recorder.draws = False, self.recorder.draws
         inner.move_to(self.line)
         try:
             with private.disable_dispatch_modes():

@@ -54,11 +54,14 @@ class Draws:
             self.is_in_eagers_order &= streams.keys() <= known.keys()
 
 
-def _streams(graph: Graph, values: Values) -> Iterator[tuple[int, _Stream]]:
+def _streams(graph: Graph, values: Values, trips: int = 1) -> Iterator[tuple[int, _Stream]]:
     node: Any
     for node in graph.find_nodes(op="call_function", target=aten_graph.uniform):
         is_dropout = any(user.target is aten.ge.Scalar for user in node.users)
-        yield node.args[0], _Stream(math.prod(evaluator(node.args[1])(values)), is_dropout)
+        stream = _Stream(math.prod(evaluator(node.args[1])(values)), is_dropout)
+        yield from ((node.args[0] + trip * sum(node.args[3:]), stream) for trip in range(trips))
+    for node in graph.find_nodes(op="call_function", target=aten_graph.scan):
+        yield from _streams(node.args[0].graph, values, evaluator(node.args[1])(values))
     for node in graph.find_nodes(op="call_function", target=aten_graph.attention):
         q, k, _, _, how = node.args
         scores = *q.meta["type"].shape[:-1], k.meta["type"].shape[-2]

@@ -62,7 +62,8 @@ def _call(node: Node, values: Values, args: Any, kwargs: Any) -> Any:
     if target is aten_graph.write_back:
         return args[1]
     if target is aten_graph.uniform:
-        return references.uniform(values[SEED.name], args[0], args[1], node.meta["type"].device)
+        stream = args[0] + (int(args[2]) * args[3] if args[2:] else 0)
+        return references.uniform(values[SEED.name], stream, args[1], node.meta["type"].device)
     if target is aten_graph.scan:
         return _scan(values, *args)
     if target in (aten_graph.attention, aten_graph.attention_backward):
