@@ -67,19 +67,22 @@ class Activations:
 
 
 @reports_failures
-def prepare_inference(graph: Graph, targets: Targets, sizes: Sizes) -> Graph:
+def prepare_inference(graph: Graph, targets: Targets, options: Options, sizes: Sizes) -> Graph:
     """For a graph that has no backward."""
-    return _through([partial(fuse_attention, machines=targets.machine)], graph)
+    passes: list[Pass] = [
+        partial(fuse_attention, machines=targets.machine),
+        partial(skip_rows, options=options, sizes=sizes, machines=targets.machine),
+    ]
+    return _through(passes, graph)
 
 
 @reports_failures
 def prepare_step(graph: Graph, targets: Targets, options: Options, sizes: Sizes) -> Graph:
     """For a graph that holds its own backward and runs whole."""
-    skipping = partial(skip_rows, sizes=sizes, machines=targets.machine)
     passes: list[Pass] = [
         simplify,
         partial(fuse_attention, machines=targets.machine),
-        *([skipping] if options.skip_rows else []),
+        partial(skip_rows, options=options, sizes=sizes, machines=targets.machine),
         partial(rematerialise, sizes=sizes, memory_budget=options.memory_budget),
     ]
     return _through(passes, graph)
@@ -94,6 +97,7 @@ def prepare_joint(
     passes: list[Pass] = [
         without_dead_nodes,
         partial(fuse_attention, machines=targets.machine),
+        partial(skip_rows, options=options, sizes=sizes, machines=targets.machine),
         partial(partition, output_count=output_count, sizes=sizes, memory_budget=budget),
     ]
     return _through(passes, graph)

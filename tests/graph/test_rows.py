@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from against_eager import assert_same
+from against_eager import assert_same, compare
 from programs.masked import (
     CLASSES,
     IGNORED,
@@ -179,6 +179,34 @@ def test_a_step_that_skips_rows_can_be_checked_and_saved(tmp_path):
     step.save(tmp_path / "step")
     batch = encoder_batch()
     assert_same(torchweft.load_step(tmp_path / "step")(*batch), step(*batch))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["attention", "biased_attention"])
+def test_a_step_that_is_cut_before_its_backward_skips_rows(name):
+    report = check_model(Model([name, "layer_norm", name], ["ignored_labels"], cuts=True))
+    assert report.cuts and report.skipped_rows and all("%" in x for x in report.skipped_rows)
+
+
+@pytest.mark.long
+def test_a_compiled_function_skips_rows_in_each_derivative():
+    first, last = nn.Linear(WIDTH, WIDTH).double(), nn.Linear(WIDTH, CLASSES).double()
+    weights = [*first.parameters(), *last.parameters()]
+
+    def loss_of(x, labels):
+        return F.cross_entropy(last(first(x).tanh()), labels)
+
+    def scenario(wrap):
+        call, seen = wrap(loss_of), []
+        losses = [call(*head_batch(counted)) for counted in (9, 30, 2)]
+        seen += losses, torch.autograd.grad(sum(losses), weights)
+        slopes = torch.autograd.grad(call(*head_batch(5)), weights, create_graph=True)
+        seen += slopes, torch.autograd.grad(sum(x.square().sum() for x in slopes), weights)
+        with torch.no_grad():
+            return seen, call(*head_batch(5))
+
+    report = compare(scenario, tolerance=1e-10)
+    assert any("80% of 40" in line for line in report.skipped_rows)
 
 
 @pytest.mark.long

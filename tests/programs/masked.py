@@ -168,6 +168,22 @@ def spelled_attention(m, x, batch):
 
 
 @layer
+def biased_attention(m, x, batch):
+    (q, k, v), steps = projected(m, x), torch.arange(x.shape[1])
+    learned = F.embedding((steps[:, None] - steps).abs(), m.weight(16, HEADS)).permute(2, 0, 1)
+    scores, padding = (q @ k.mT).tanh(), as_bias(keys(batch), -1e30, x.dtype)
+    past = steps[:, None] >= steps
+    biased = m.choose(
+        lambda: scores + (learned + padding),
+        lambda: scores + learned.where(causal(batch), -1e30),
+        lambda: scores + padding + as_bias(past, -1e30, x.dtype),
+        lambda: (scores + padding).masked_fill(~past, -1e30),
+        lambda: scores.masked_fill(~past, -1e30) * 1.5 + padding,
+    )
+    return x + m.linear(joined(biased().softmax(-1) @ v))
+
+
+@layer
 def cross_attention(m, x, batch):
     _, k, v = projected(m, x)
     q = split_heads(m.linear(batch["x"][:, :3]))
@@ -265,10 +281,10 @@ def every_row(m, x, batch):
 class Model(nn.Module):
     """Its weights and its choices are made by its first call, in the order of their use."""
 
-    def __init__(self, layers, heads, keeps=None, seed=0):
+    def __init__(self, layers, heads, keeps=None, seed=0, cuts=False):
         super().__init__()
         self.layers, self.heads, self.keeps, self.seed = layers, heads, keeps, seed
-        self.weights = nn.ParameterList()
+        self.cuts, self.weights = cuts, nn.ParameterList()
 
     @classmethod
     def draw(cls, seed):
@@ -277,7 +293,8 @@ class Model(nn.Module):
             [*LAYERS, *(x for x in LAYERS if "attention" in x)], k=rng.randint(1, 4)
         )
         heads = rng.choices([*HEADS_OF_LOSS], k=rng.choice([1, 1, 1, 2]))
-        return cls(layers, heads, rng.choice([None, None, None, rng.randrange(len(layers))]), seed)
+        keeps = rng.choice([None, None, None, rng.randrange(len(layers))])
+        return cls(layers, heads, keeps, seed, cuts=rng.random() < 0.3)
 
     def choose(self, *choices):
         return self._rng.choice(choices)
@@ -302,11 +319,13 @@ class Model(nn.Module):
     def step(self, batch):
         self.zero_grad()
         loss, kept = self(batch)
+        if self.cuts:
+            loss.item()
         loss.backward()
         return [loss.detach(), *kept, *(x.grad for x in self.weights if x.grad is not None)]
 
     def __str__(self):
-        return f"Model({self.layers}, {self.heads}, keeps={self.keeps}, seed={self.seed})"
+        return f"Model({self.layers}, {self.heads}, {self.keeps}, {self.seed}, {self.cuts})"
 
 
 def check_model(model, sizes=((3, 6),), dtype=torch.float64, **options):

@@ -48,7 +48,7 @@ class Options:
     cuda_graphs: bool = True
     """Replay the GPU's part of a warm step as one CUDA graph."""
     skip_rows: bool = True
-    """Leave out the rows that have no effect on a whole step's results, such as padding."""
+    """Leave out the rows that have no effect on the results, such as padding."""
     winograd: bool = True
     """Let large 3 x 3 convolutions on a CPU use fewer multiplications, with more rounding error."""
 

@@ -36,12 +36,12 @@ def without_dead_nodes(graph: Graph) -> Graph:
     return pruned
 
 
-def _comparable(value: Any) -> Hashable:
+def comparable(value: Any) -> Hashable:
     """Equal only for the same argument: unlike in Python, 1 is not 1.0, nor is 0.0 -0.0."""
     if isinstance(value, tuple | list):
-        return tuple(map(_comparable, value))
+        return tuple(map(comparable, value))
     if isinstance(value, dict):
-        return _comparable(list(value.items()))
+        return comparable(list(value.items()))
     return repr(value) if isinstance(value, int | float | complex) else value
 
 
@@ -56,9 +56,10 @@ def _without_repeats(graph: Graph) -> Graph:
         kinds = aten_graph.tensor_types(node)
         is_generated = node.target in LOWERINGS or node.target is operator.getitem
         if is_generated and node not in exposed and all(map(element_type, kinds)):
-            arguments = _comparable(map_arg((node.args, node.kwargs), copies.__getitem__))
+            arguments = comparable(map_arg((node.args, node.kwargs), copies.__getitem__))
             # What backward recomputes must not turn back into the forward's value.
-            key = node.target, arguments, tuple(kinds), node.meta.get("in_autograd")
+            phase = node.meta.get("in_autograd"), "backward" in node.meta
+            key = node.target, arguments, tuple(kinds), phase
         if key not in first:
             first[key] = aten_graph.copy_node(merged, node, copies.__getitem__)
         copies[node] = first[key]

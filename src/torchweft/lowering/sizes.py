@@ -11,7 +11,7 @@ from torchweft.compat.private import Max, QuietShapeEnv, ValueRanges, int_oo, se
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
 
-_UNKNOWN_HINT = 1024
+_UNKNOWN_HINT, _OUT_OF = 1024, "_of_"
 Facts = Mapping[sympy.Symbol, tuple[Any, Any, Any]]
 """The least, the greatest and the example's value of each symbol, or None where it is unknown."""
 
@@ -19,7 +19,6 @@ Facts = Mapping[sympy.Symbol, tuple[Any, Any, Any]]
 class Sizes:
     def __init__(self, shape_env: Any) -> None:
         self._env = shape_env
-        self._counts: dict[sympy.Symbol, sympy.Integer] = {}
 
     @classmethod
     def knowing(cls, facts: Facts) -> Sizes:
@@ -41,12 +40,14 @@ class Sizes:
                 return int(number)
             return float(number) if getattr(number, "is_Float", False) else None
 
-        hints = self._env.backed_var_to_val
-        symbols = self._env.var_to_range if symbols is None else symbols
+        hints, traced = self._env.backed_var_to_val, self._env.var_to_range
+        symbols = traced if symbols is None else filter(traced.__contains__, symbols)
         bounds = {symbol: self._env.bound_sympy(symbol) for symbol in symbols}
         return {s: (plain(x.lower), plain(x.upper), plain(hints.get(s))) for s, x in bounds.items()}
 
     def _least(self, number: Any) -> int | None:
+        if not number.free_symbols <= self._env.var_to_range.keys():  # It has a count.
+            return 1 if number.is_positive else None
         lower = self._env.bound_sympy(number).lower
         return int(lower) if lower.is_Integer and lower >= 0 else None
 
@@ -66,12 +67,10 @@ class Sizes:
         least, hint = self._least(number), self.hint(number)
         return ix.Symbol(name, least, hint, number, self._is_unbacked(number)).index
 
-    def new_count(self, name: str, most: Size) -> Size:
-        """A symbol that the program itself binds. Schedules are chosen for its greatest value."""
-        symbol = sympy.Symbol(name, integer=True, positive=True)
-        self._env.var_to_range[symbol] = ValueRanges(1, int_oo)
-        self._counts[symbol] = sympy.Integer(ix.hint(most))
-        return self.size(symbol)
+    def new_count(self, number: int, most: Size) -> Size:
+        """A symbol that the program itself binds. Its name holds all that is known of it."""
+        name = f"rows{number}{_OUT_OF}{ix.hint(most)}"
+        return self.size(sympy.Symbol(name, integer=True, positive=True))
 
     def shape(self, numbers: Sequence[Any]) -> Shape:
         return tuple(map(self.size, numbers))
@@ -79,8 +78,8 @@ class Sizes:
     def hint(self, number: Any) -> int:
         if isinstance(number, int):
             return number
-        known = self._env.backed_var_to_val | self._counts
-        hints = {s: known.get(s, sympy.Integer(_UNKNOWN_HINT)) for s in number.free_symbols}
+        known = self._env.backed_var_to_val
+        hints = {s: known.get(s, _guess(s)) for s in number.free_symbols}
         return int(number.xreplace(hints))
 
     def depends_on_data(self, size: Size) -> bool:
@@ -104,6 +103,11 @@ class Sizes:
         if isinstance(size, int):
             return max(size, 0)
         return size if ix.is_nonnegative(size) else self.size(Max(0, source(size)))
+
+
+def _guess(symbol: sympy.Symbol) -> sympy.Integer:
+    """Schedules are chosen for a list that has every row."""
+    return sympy.Integer(symbol.name.partition(_OUT_OF)[2] or _UNKNOWN_HINT)
 
 
 def source(size: Size) -> Any:

@@ -47,7 +47,7 @@ def trace(
     elif is_step:
         forward = pipeline.prepare_step(joint.graph, targets, options, sizes)
     else:
-        forward = pipeline.prepare_inference(joint.graph, targets, sizes)
+        forward = pipeline.prepare_inference(joint.graph, targets, options, sizes)
     kinds = (node.meta.get("type") for node in joint.graph.nodes)
     is_on_host = all(kind.device.type == HOST for kind in kinds if isinstance(kind, TensorType))
     record.finish("capture")

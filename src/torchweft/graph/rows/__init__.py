@@ -1,4 +1,4 @@
-"""Skips the rows that have no effect on a step's outputs, such as padding and ignored labels.
+"""Skips the rows that have no effect on a graph's outputs, such as padding and ignored labels.
 
 `analysis.py` finds masks of what each operator must compute, from the signatures in `rules.py`.
 Each mask that spares enough arithmetic becomes a list of rows, whose length is a new symbol, and
@@ -12,7 +12,8 @@ from collections import defaultdict
 from torch.fx import Graph, Node
 
 from torchweft.core.devices import HOST
-from torchweft.core.graph import tensor_types
+from torchweft.core.graph import placeholders, tensor_types
+from torchweft.core.options import Options
 from torchweft.graph.rows.analysis import Analysis
 from torchweft.graph.rows.compaction import Compaction
 from torchweft.graph.rows.masks import Rows
@@ -29,9 +30,10 @@ LEAST_MULTIPLY_ADDS = 1 << 27
 LEAST_WIDTH = 64
 
 
-def skip_rows(graph: Graph, sizes: Sizes, machines: Machines) -> Graph:
+def skip_rows(graph: Graph, options: Options, sizes: Sizes, machines: Machines) -> Graph:
     least = LEAST_MULTIPLY_ADDS * machines(HOST).threads
-    if sum(_work(node, sizes) for node in graph.nodes) < least or not all(map(_fits, graph.nodes)):
+    is_large = options.skip_rows and sum(_work(node, sizes) for node in graph.nodes) >= least
+    if not (is_large and _is_supported(graph)):
         return graph
     graph = simplify(graph)
     analysis = Analysis(graph, sizes)
@@ -50,9 +52,14 @@ def skip_rows(graph: Graph, sizes: Sizes, machines: Machines) -> Graph:
     return simplify(Compaction(analysis, sizes).run(graph, chosen)) if chosen else graph
 
 
-def _fits(node: Node) -> bool:
-    """A list's length is read on the host, and its masks need sizes that are known on entry."""
-    return "binds" not in node.meta and all(x.device.type == HOST for x in tensor_types(node))
+def _is_supported(graph: Graph) -> bool:
+    """A list's length is read on the host, and its mask needs sizes that are known on entry.
+
+    Of several tangents any may be absent, and the nodes of this pass do not record whose they are.
+    """
+    devices = {kind.device.type for node in graph.nodes for kind in tensor_types(node)}
+    tangents = sum("backward" in node.meta for node in placeholders(graph))
+    return devices == {HOST} and tangents < 2 and not any("binds" in x.meta for x in graph.nodes)
 
 
 def _work(node: Node, sizes: Sizes) -> int:

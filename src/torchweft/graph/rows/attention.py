@@ -1,18 +1,20 @@
-"""The signatures of attention and its backward. The loops are over sequences, heads and queries."""
+"""The signatures of attention and its backward, as one operator or as a softmax and products."""
 
 from __future__ import annotations
 
+import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from torchweft.core import graph as aten_graph
-from torchweft.graph.rows.masks import ALL, NONE, Mask, where_true
+from torchweft.graph.rows.keys import VisibleKeys, visible_at
+from torchweft.graph.rows.masks import ALL, NONE, Mask
+from torchweft.graph.rows.rules import along
 from torchweft.graph.rows.signatures import Access, Signature, Site, Term
-from torchweft.graph.rows.sources import VisibleKeys
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
 from torchweft.lowering.builder import Rules, require
@@ -20,6 +22,7 @@ from torchweft.lowering.builder import Rules, require
 aten = torch.ops.aten
 RULES = Rules()
 _FLASH = aten._scaled_dot_product_flash_attention_for_cpu.default
+_FORWARDS = (_FLASH, aten_graph.attention)
 # As the peak of a query's scores, this leaves no weight for any key.
 _ABOVE_ALL_SCORES = 1e30
 
@@ -28,20 +31,20 @@ _ABOVE_ALL_SCORES = 1e30
 class _Keys(Access):
     """Any query may read any visible key. `loops` pair a key with the query at its position."""
 
-    visible: Mask = ALL
-
     def steps(self, elements: Mask) -> Mask:
         return NONE if elements == NONE else ALL
 
     def elements(self, steps: Mask) -> Mask:
         """In self-attention the queries' rows are added, so that one list serves for both."""
-        return self.visible if self.loops[2] is None else self.visible | steps.at(self.loops)
+        return self.inside if self.loops[2] is None else self.inside | steps.at(self.loops)
 
 
 class _Attention:
+    """The loops are over sequences, heads and queries."""
+
     def __init__(self, site: Site, heads: Shape, q: Node, bias: Any, is_causal: bool) -> None:
         require(heads)
-        self._site, self._bias, self._rank = site, bias, len(heads) + 2
+        self._site, self._bias, self._heads_shape = site, bias, heads
         self.extents = heads[0], ix.product(heads[1:]), site.shape(q)[-2]
         self._is_causal, self._lead = is_causal, site.shape(q)[:-2]
         require(ix.product(self._lead) == ix.product(heads))
@@ -63,15 +66,10 @@ class _Attention:
 
     def keys(self, shape: Shape) -> Access:
         (sequence, _), key = self._heads(shape[:-2]), ix.axes(shape)[-2]
-        sequences, _, queries = self.extents
-        bias = self._site.shape(self._bias) if self._bias in self._site.known else ()
-        visible = ALL
-        # A bias that all sequences share says nothing of their lengths.
-        if len(bias) == self._rank and (bias[0], bias[-1]) == (sequences, shape[-2]):
-            source = VisibleKeys(self._bias, queries if self._is_causal else None)
-            visible = where_true(source, sequence * shape[-2] + key) if sequences != 1 else ALL
-        loops = sequence, None, key if shape[-2] == queries else None
-        return _Keys(shape, [None] * len(shape), loops, visible=visible)
+        scores = *self._heads_shape, self.extents[2], shape[-2]
+        source = self._site.keys.source(self._site.node, self._bias, scores, self._is_causal)
+        loops = sequence, None, key if shape[-2] == self.extents[2] else None
+        return _Keys(shape, [None] * len(shape), loops, inside=visible_at(source, sequence, key))
 
     def of_operands(self, q: Node, k: Node, v: Node) -> list[Access]:
         shape = self._site.shape
@@ -83,7 +81,7 @@ class _Attention:
 
     def saved(self, out: Node, statistics: Node) -> list[Access]:
         """A forward's result is finite in every row, since its own operands were made so."""
-        is_result = out.target is operator.getitem and out.all_input_nodes[0].target in RULES
+        is_result = out.target is operator.getitem and out.all_input_nodes[0].target in _FORWARDS
         return [
             self.queries(self._site.shape(out), None if is_result else 0),
             self.queries(self._site.shape(statistics), _ABOVE_ALL_SCORES),
@@ -120,3 +118,31 @@ def _flash_backward(site: Site, grad: Node, *rest: Any) -> Signature:
     loops = _Attention(site, site.shape(grad)[:2], grad, bias, is_causal)
     others = loops.of_operands(*operands) + loops.saved(out, statistics)
     return loops.backward(grad, others, *operands)
+
+
+def _seen(access: Access, source: VisibleKeys | None, **more: Any) -> Access:
+    sequence, *_, key = ix.axes(access.shape)
+    return replace(access, inside=visible_at(source, sequence, key), **more)
+
+
+@RULES(aten._softmax, aten._safe_softmax)
+def _softmax(site: Site, x: Node, dim: int, *_: Any) -> Signature:
+    """For attention in several operators, whose products follow from the weights that are zero."""
+    found, shape = along(site, 1, dim), site.shape(x)
+    is_over_keys = len(shape) > 2 and dim % len(shape) == len(shape) - 1
+    if not (source := is_over_keys and site.keys.source(site.node, x, shape)):
+        return found
+    (scores,), weights = found.operands, _seen(found.operands[0], source)
+    operands = [_seen(scores, source, neutral=-math.inf)]
+    return replace(found, operands=operands, results=[weights], reads_all=True)
+
+
+@RULES(aten._softmax_backward_data)
+def _softmax_backward(site: Site, _: Node, weights: Node, dim: int, __: Any) -> Signature:
+    found = along(site, 2, dim, [Term([0])])
+    while weights.target in (aten.alias.default, aten.detach.default):
+        (weights,) = weights.all_input_nodes
+    if not (source := site.keys.of(weights)):
+        return found
+    seen = _seen(found.operands[0], source)
+    return replace(found, operands=[seen, seen], results=[seen], reads_all=True)

@@ -81,8 +81,10 @@ class Compaction:
             emit.like = node
             self._lists[rows] = self._list(rows, masks[rows])
         for node in emit.graph.nodes:  # They come before any backward or checkpoint.
-            node.meta = {key: x for key, x in node.meta.items() if key not in _PHASE}
-        for node in graph.nodes:
+            if node.op != "placeholder":
+                node.meta = {key: x for key, x in node.meta.items() if key not in _PHASE}
+        # A forward must not come to share a gather with a backward that runs later.
+        for node in sorted(graph.nodes, key=lambda x: "backward" in x.meta or x.op == "output"):
             if node not in self._dense:
                 emit.like = node
                 self._visit(node)
@@ -90,7 +92,7 @@ class Compaction:
 
     def _list(self, rows: Rows, mask: Node) -> _List:
         emit = self._emit
-        count = emit.sizes.new_count(f"rows{len(self._lists)}", rows.total)
+        count = emit.sizes.new_count(len(self._lists), rows.total)
         call = emit.call(aten_graph.list_rows, mask, shape=())
         call.meta["type"] = tuple(dense_type((n,), torch.int64) for n in (count, rows.total))
         call.meta["binds"] = frozenset({source(count).name})
@@ -117,7 +119,7 @@ class Compaction:
         analysis, signature = self._analysis, self._analysis.signatures[node]
         active, wanted = analysis.active(node), analysis.wanted[node]
         if packing := self._packing(signature, active):
-            wanted &= packing.on.rows.steps(signature.extents, packing.loops)
+            wanted &= signature.steps_of(packing.loops, packing.on.rows)
         reads_garbage = any(
             signature.reads_all or not access.elements(wanted) <= analysis.need[x]
             for x, access in analysis.accesses(node)
@@ -143,7 +145,7 @@ class Compaction:
 
     def _packing(self, signature: Signature, active: Mask) -> _Packing | None:
         for loops in signature.row_loops if active != ALL else ():
-            on = self._lists.get(Rows.of(active, signature.extents, loops))
+            on = self._lists.get(signature.rows_along(loops, active))
             if on and signature.can_pack(loops):
                 return _Packing(signature, loops, on)
         return None

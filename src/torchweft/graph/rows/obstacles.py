@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 from torchweft.core.graph import operator_name
 from torchweft.core.records import Remark
-from torchweft.graph.rows.analysis import Analysis, is_view, maker
+from torchweft.graph.rows.analysis import Analysis, is_backward, is_view, maker
 from torchweft.graph.rows.masks import ALL
 
 
@@ -32,14 +32,14 @@ def obstacles(
         is_narrowed = node in masked and node not in whole_reader
         for operand, mask in analysis.reads(node):
             if mask == ALL:
-                whole_reader.setdefault(operand, node)
+                whole_reader[operand] = node
             if mask.depends_on_data or (mask == ALL and is_narrowed):
                 masked.add(operand)
             if mask == ALL and node in causes:
-                causes.setdefault(operand, causes[node])
+                causes[operand] = causes[node]
     found = defaultdict(list)
     for node in products:
-        if node in causes and "in_autograd" not in node.meta:
+        if node in causes and not is_backward(node):
             found[causes[node]].append(node)
     return found
 
@@ -50,5 +50,5 @@ def _remark(node: Node, whole_reader: dict[Node, Node]) -> Remark:
         reader = whole_reader[reader]
     if reader.op == "output":
         return Remark(node.meta.get("line", "?"), "none before this, as Python keeps its result")
-    name = operator_name(reader)
+    name = operator_name(reader).removeprefix("aten.").partition(".")[0]
     return Remark(reader.meta.get("line", "?"), f"none before this, as {name} needs every row")

@@ -209,7 +209,7 @@ def _sum(site: Site, x: Node, *rest: Any) -> Signature:
     return Signature(extents, [aligned(extents, extents)], [result], _FIRST, rows)
 
 
-def _along(site: Site, count: int, dims: Any, terms: Sequence[Term] = (Term(),)) -> Signature:
+def along(site: Site, count: int, dims: Any, terms: Sequence[Term] = (Term(),)) -> Signature:
     """Each step takes all of `dims` in the first `count` operands, and in the results."""
     extents = site.shape(site.operands[0])
     dims = _dims(extents, dims)
@@ -218,18 +218,16 @@ def _along(site: Site, count: int, dims: Any, terms: Sequence[Term] = (Term(),))
     return Signature(extents, operands, results, terms, leading(min(dims)))
 
 
-@RULES(aten._softmax, aten._safe_softmax, aten._log_softmax, aten.mean.dim, aten.amax, aten.amin)
+@RULES(aten._log_softmax, aten.mean.dim, aten.amax, aten.amin)
 @RULES(aten.max.dim, aten.min.dim, aten.argmax, aten.argmin)
 @RULES(aten.var.correction, aten.var_mean.correction, aten.std.correction)
 def _by_row(site: Site, _: Node, dims: Any, *__: Any) -> Signature:
-    return _along(site, 1, dims)
+    return along(site, 1, dims)
 
 
-RULES(aten.linalg_vector_norm)(lambda site, _, order, dims, *__: _along(site, 1, dims))
-RULES(aten._softmax_backward_data, aten._log_softmax_backward_data)(
-    lambda site, grad, y, dim, _: _along(site, 2, dim, _FIRST)
-)
-RULES(aten.native_layer_norm)(lambda site, x, shape, *_: _along(site, 1, range(-len(shape), 0)))
+RULES(aten.linalg_vector_norm)(lambda site, _, order, dims, *__: along(site, 1, dims))
+RULES(aten._log_softmax_backward_data)(lambda site, grad, y, dim, _: along(site, 2, dim, _FIRST))
+RULES(aten.native_layer_norm)(lambda site, x, shape, *_: along(site, 1, range(-len(shape), 0)))
 
 
 @RULES(aten.native_layer_norm_backward)
@@ -254,6 +252,15 @@ def _product(site: Site, *_: Any) -> Signature:
     loops = [0 if n != 1 else None for n in bias[0][:-1]] + [None] * len(bias[0][-1:])
     operands.insert(0, mapped(bias[0], extents, loops))
     return Signature(extents, operands, [result], row_loops=[range(1)])
+
+
+@RULES(aten.bmm.default)
+def _batched_product(site: Site, *_: Any) -> Signature:
+    left, right = map(site.shape, site.operands)
+    extents = (*left, right[2])
+    operands = [mapped(left, extents, (0, 1, 2)), mapped(right, extents, (0, 2, 3))]
+    result = mapped(site.results[0], extents, (0, 1, 3))
+    return Signature(extents, operands, [result], [Term([0, 1])])
 
 
 def _labelled(site: Site, x: Node, labels: Node, ignored: Any) -> tuple[Access, Access, Mask]:
@@ -288,7 +295,7 @@ def _in_each_row(site: Site, dim: int, terms: Sequence[Term]) -> Signature:
     """For a tensor, an index along `dim`, and perhaps values to put there."""
     shapes = [*map(site.shape, site.operands)]
     require(len({(len(x), *x[:dim], *x[dim + 1 :]) for x in shapes}) == 1)
-    found = _along(site, len(shapes), dim, terms)
+    found = along(site, len(shapes), dim, terms)
     x, index, *values = found.operands
     return replace(found, operands=[x, replace(index, limit=(shapes[0][dim], None)), *values])
 

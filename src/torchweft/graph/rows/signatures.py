@@ -6,13 +6,15 @@ operand and adds to some elements of each result. That is all that the analyses 
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from torchweft.graph.rows.keys import KeyMasks
 from torchweft.graph.rows.masks import ALL, Coordinates, Mask, Rows, Window, where_true
 from torchweft.graph.rows.sources import Comparison
 from torchweft.ir import index as ix
@@ -22,6 +24,11 @@ from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.values import replaced
 
 aten = torch.ops.aten
+
+
+def _remembered(method: Callable[..., Any]) -> Any:
+    """The layers of a model share their signatures, and ask them the same questions."""
+    return functools.cached_property(lambda self: functools.cache(method.__get__(self)))
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,16 @@ class Access:
     """The value with which a step adds nothing. None if this tensor may stay as it is."""
     limit: tuple[Size, int | None] | None = None
     """For an index that the operator checks: its extent, and a value that is exempt."""
+    inside: Mask = ALL
+    """Of the elements that a step takes, those that count."""
 
+    @_remembered
     def steps(self, elements: Mask) -> Mask:
         return elements.at(self.coordinates) & self.guard
 
+    @_remembered
     def elements(self, steps: Mask) -> Mask:
-        return (steps & self.guard).at(self.loops)
+        return (steps & self.guard).at(self.loops) & self.inside
 
 
 @dataclass(frozen=True)
@@ -78,10 +89,7 @@ class Signature:
 
     def leads(self, access: Access, loops: range) -> bool:
         """Whether these loops walk the tensor's first dimensions."""
-        shape, walked = (
-            self.extents[loops.start : loops.stop],
-            access.loops[loops.start : loops.stop],
-        )
+        shape, walked = self.extents[loops.start : loops.stop], map(access.loops.__getitem__, loops)
         return access.shape[: len(shape)] == shape and tuple(walked) == ix.axes(shape)
 
     def sums_over(self, loops: Iterable[int]) -> bool:
@@ -92,16 +100,24 @@ class Signature:
         """An operand that has the rows elsewhere is broadcast, or a product's and transposed."""
         return all(not x or self.shares(x, loops) or self.leads(x, loops) for x in self.results)
 
+    @_remembered
+    def rows_along(self, loops: range, steps: Mask) -> Rows:
+        return Rows.of(steps, self.extents, loops)
+
+    @_remembered
+    def steps_of(self, loops: range, rows: Rows) -> Mask:
+        return rows.steps(self.extents, loops)
+
     def rows(self, steps: Mask) -> Rows | None:
         """Along the first of `row_loops` where the steps may leave out half of the rows."""
         return next((rows for rows, _ in self._sparse(steps)), None)
 
     def in_whole_rows(self, steps: Mask) -> Mask:
-        return next((rows.steps(self.extents, loops) for rows, loops in self._sparse(steps)), ALL)
+        return next((self.steps_of(loops, rows) for rows, loops in self._sparse(steps)), ALL)
 
     def _sparse(self, steps: Mask) -> Iterator[tuple[Rows, range]]:
         for loops in self.row_loops:
-            rows = Rows.of(steps, self.extents, loops)
+            rows = self.rows_along(loops, steps)
             if rows.mask.dims and rows.mask.least_share <= 1 / 2:
                 yield rows, loops
 
@@ -147,6 +163,7 @@ class Site:
     sizes: Sizes
     known: Container[Node]
     """The nodes whose values follow cheaply from the step's inputs."""
+    keys: KeyMasks
     operands: list[Node] = field(init=False)
 
     def __post_init__(self) -> None:

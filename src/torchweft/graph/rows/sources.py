@@ -5,7 +5,6 @@ A source depends only on the step's inputs, so it can be computed before any pro
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +12,9 @@ import torch
 from torch.fx import Node
 
 from torchweft.graph.rows.emitter import Emitter
-from torchweft.ir import index as ix
 from torchweft.ir.index import Shape
 
 aten = torch.ops.aten
-# A key whose bias is this far below another's gets no weight, unless the scores are as large.
-_MASKING_GAP = 1e8
 
 
 @dataclass(frozen=True)
@@ -34,32 +30,6 @@ class Comparison:
         holds = emit.each(self.op, emit.copy(self.tensor), self.value, dtype=torch.bool)
         last = len(emit.shape(holds)) - 1
         return emit.reduce(aten.any.dims, holds, [last]) if self.by_row else holds
-
-
-@dataclass(frozen=True)
-class VisibleKeys:
-    """For each sequence, the keys to which an attention's bias lets any query give weight."""
-
-    bias: Node
-    causal_queries: ix.Size | None
-    """How many queries there are, if each sees only the keys up to its own position."""
-
-    def build(self, emit: Emitter) -> Node:
-        bias = emit.copy(self.bias)
-        last = len(shape := emit.shape(bias)) - 1
-        if self.causal_queries is not None:
-            query, key = ix.axes((self.causal_queries, shape[-1]), last - 1)
-            ahead = emit.each(
-                aten.gt.Scalar, emit.index(key - query, last + 1), 0, dtype=torch.bool
-            )
-            bias = emit.each(aten.masked_fill.Scalar, bias, ahead, -math.inf)
-        peak = emit.reduce(aten.amax.default, bias, [last])
-        gap = emit.each(aten.sub.Tensor, peak, bias)
-        is_far = emit.each(aten.ge.Scalar, gap, _MASKING_GAP, dtype=torch.bool)
-        is_barred = emit.each(aten.eq.Scalar, bias, -math.inf, dtype=torch.bool)
-        is_hidden = emit.each(aten.logical_or.default, is_far, is_barred)
-        is_seen = emit.each(aten.logical_not.default, is_hidden)
-        return emit.reduce(aten.any.dims, is_seen, range(1, last))
 
 
 @dataclass(frozen=True)
