@@ -9,7 +9,7 @@ import torch
 
 PACKAGE = Path(__file__).parents[1] / "src" / "torchweft"
 TREES = {file: ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
-SOURCES = {file: tree for file, tree in TREES.items() if file.parent.name not in ("compat", "tape")}
+SOURCES = {file: tree for file, tree in TREES.items() if file.parent.name != "compat"}
 PYTHONS = {"_getframe", "_replace", "_make", "_fields", "_name"}
 PRINTED = "torch._sym_sqrt"  # How a plan's formulas spell it. They are text, and import nothing.
 

@@ -19,6 +19,7 @@ is_zero_tensor = methodcaller("_is_zerotensor")
 handle_of = attrgetter("_cdata")
 """The address of a storage's C++ object, which tells it from any other that is alive."""
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+IS_PARAMETER = "_is_param"
 
 # Operators, graphs and symbolic numbers.
 schema_of = attrgetter("_schema")
@@ -34,6 +35,8 @@ forward_mode_level = functools.partial(getattr, forward_ad, "_current_level")
 
 # Modules and optimizers.
 children_of = attrgetter("_modules")
+plain_call_of = attrgetter("_call_impl")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MODULE_TABLES = ("_parameters", "_buffers")
 MODULE_PATHS = ("._modules", "._parameters", "._buffers")
 MODULE_OVERRIDE = "_compiled_call_impl"
@@ -41,6 +44,9 @@ MODULE_OVERRIDE = "_compiled_call_impl"
 MODULE_CALL = nn.Module._wrapped_call_impl.__code__
 FOR_CHECKPOINTS = ("dict_hooks", "dict_pre_hooks", "dict_post_hooks", "persistent_buffers_set")
 """The endings of the attributes that only `state_dict` and `load_state_dict` read."""
+CONVOLUTION_PADDING = "_reversed_padding"
+SEEN_BY_SCHEDULER, HAS_STEPPED = "_wrapped_by_lr_sched", "_opt_called"
+"""What a scheduler sets on an optimizer's `step`, and what that then sets on the optimizer."""
 SCALER_STATES = "_per_optimizer_states"
 
 

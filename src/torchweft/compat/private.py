@@ -100,6 +100,7 @@ enter_profiler_range = torch.ops.profiler._record_function_enter_new
 leave_profiler_range = torch.ops.profiler._record_function_exit._RecordFunction
 is_all_true = torch._is_all_true
 assume = torch._check
+add_to_each = torch._foreach_add_
 nn_functions = torch._C._nn
 RUNS_BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _is_function_mode_enabled = torch._C._is_torch_function_mode_enabled
@@ -319,43 +320,3 @@ def compiling(is_compiling: bool = True) -> Iterator[None]:
         yield
     finally:
         torch.compiler._is_compiling_flag = before
-
-
-__all__ = [
-    "DataDependentOutputException",
-    "DeviceContext",
-    "DimDynamic",
-    "DynamicOutputShapeException",
-    "FakeScriptObject",
-    "FakeTensor",
-    "FakeTensorMode",
-    "GuardOnDataDependentSymNode",
-    "HigherOrderOperator",
-    "LocalSource",
-    "Max",
-    "OpOverload",
-    "OpOverloadPacket",
-    "PythonPrinter",
-    "ShapeEnv",
-    "TorchDispatchMode",
-    "TracingContext",
-    "UnsupportedFakeTensorException",
-    "UnsupportedOperatorException",
-    "ValueRanges",
-    "autograd_function_apply",
-    "compute_elementwise_output_strides",
-    "declare_effect",
-    "declared_effect",
-    "decomposition_table",
-    "enable_python_dispatcher",
-    "free_unbacked_symbols",
-    "guard_or_false",
-    "has_global_module_hooks",
-    "int_oo",
-    "is_traceable_wrapper_subclass",
-    "maybe_to_fake_obj",
-    "no_python_dispatcher",
-    "rebind_unbacked",
-    "suggest_memory_format",
-    "unset_fake_temporarily",
-]

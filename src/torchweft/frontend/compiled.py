@@ -123,11 +123,6 @@ class CompiledFunction:
             torch.set_grad_enabled(joint.leaves_grad_enabled)
         return outputs
 
-    @property
-    def executable(self) -> Executable:
-        """That of the forward."""
-        return self._forward
-
     def _compile_backward(
         self, record: GraphRecord, activations: Activations, graph: Graph
     ) -> Executable:

@@ -63,7 +63,7 @@ def backward(session: Session, func: Any, args: Args, kwargs: Kwargs) -> None:
         session.after_backward(accumulates=bool(old))
         if old:
             with torch.no_grad():
-                session.route(torch._foreach_add_, (old, new), {})
+                session.route(private.add_to_each, (old, new), {})
         if is_watched:
             session.cut("NumPy may write to a weight. Give it a copy")
     session.graph_is_open &= retains or bool(kwargs.get("create_graph"))

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from torchweft.compat import private
+from torchweft.compat.attributes import TENSOR_HOOKS
 from torchweft.core.graph import is_plain
 from torchweft.frontend.tape.operands import Obstacle, Slots
 
 HISTORY = "the backward goes on into a graph that was made before the last cut"
 HOOKED = "a hook runs Python inside the backward"
-_tensor_hooks = attrgetter("_backward_hooks")
-_accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+_tensor_hooks, _accumulation_hooks = map(attrgetter, TENSOR_HOOKS)
 
 
 def of_leaves(

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchweft.compat import private
+from torchweft.compat.attributes import forward_mode_level
 from torchweft.core.devices import autocast_devices
 
 Modes = tuple[Any, ...]
@@ -28,7 +28,7 @@ def current_modes() -> Modes | None:
         (is_inference and not torch.is_inference_mode_enabled())
         or private.dispatch_mode_count()
         or private.are_transforms_active()
-        or forward_ad._current_level >= 0
+        or forward_mode_level() >= 0
         or torch.is_anomaly_enabled()
         or private.is_jit_tracing()
     ):
@@ -45,7 +45,7 @@ def current_modes() -> Modes | None:
 
 def why_not_deferred() -> str:
     """For a call that `current_modes` has nothing for."""
-    if private.are_transforms_active() or forward_ad._current_level >= 0:
+    if private.are_transforms_active() or forward_mode_level() >= 0:
         return "a `torch.func` transform or forward-mode differentiation runs in PyTorch"
     if private.dispatch_mode_count() or torch.is_anomaly_enabled():
         return "a dispatch mode or anomaly detection must see each operator"

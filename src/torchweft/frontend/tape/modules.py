@@ -11,6 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn import functional
 
+from torchweft.compat.attributes import (
+    CONVOLUTION_PADDING,
+    MODULE_HOOKS,
+    MODULE_TABLES,
+    children_of,
+)
 from torchweft.compat.private import dict_version
 from torchweft.frontend.tape.operands import StateKinds
 
@@ -29,12 +35,9 @@ _functions_of = attrgetter(
     hardtanh leaky_relu prelu elu selu gelu silu mish softplus hardswish softmax
     log_softmax""".split()
 )
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_TABLES = ("_parameters", "_buffers")
 _SIMPLE = (bool, int, float, str, type(None))
 _MOST_CHANGES = 16
 """An attribute that keeps changing can become an input only if the module's own Python runs."""
-OVERRIDE = "_compiled_call_impl"
 
 
 class Blueprint(NamedTuple):
@@ -75,18 +78,20 @@ def _blueprint(module: Any) -> Blueprint | None:
     if (
         kind not in _STOCK
         or not all(map(_is_pytorchs, (kind.forward, *_functions_of(functional))))
-        or any(map(attributes.get, _HOOKS))
+        or any(map(attributes.get, MODULE_HOOKS))
         or attributes.get("momentum", 0) is None  # It reads its count of batches.
-        or (module._modules and kind is not nn.Sequential)
+        or (children_of(module) and kind is not nn.Sequential)
     ):
         return None
     public = [(name, value) for name, value in attributes.items() if not name.startswith("_")]
-    children = [*map(_blueprint, module._modules.values())]
+    children = [*map(_blueprint, children_of(module).values())]
     if None in children or not all(_is_simple(value) for _, value in public):
         return None
     hidden = [(n, x) for n, x in attributes.items() if n.startswith("_") and _is_simple(x)]
-    hidden += [(n, tuple(x)) for n, x in attributes.items() if n.startswith("_reversed_padding")]
-    tensors = [(name, x is not None) for table in _TABLES for name, x in attributes[table].items()]
+    hidden += [(n, tuple(x)) for n, x in attributes.items() if n.startswith(CONVOLUTION_PADDING)]
+    tensors = [
+        (name, x is not None) for table in MODULE_TABLES for name, x in attributes[table].items()
+    ]
     return Blueprint(kind, (*public, *hidden), tuple(tensors), tuple(children))  # type: ignore[arg-type]
 
 
@@ -101,7 +106,7 @@ def outermost_stock(module: nn.Module) -> Iterator[nn.Module]:
 def _parts(module: Any) -> Iterator[nn.Module]:
     """In the order of `Blueprint`, and a shared one as often as it appears."""
     yield module
-    for child in module._modules.values():
+    for child in children_of(module).values():
         yield from _parts(child)
 
 
@@ -132,9 +137,9 @@ class WatchedModule:
     def _read(self) -> None:
         self._parts = parts = [*_parts(self.module)]
         self._attributes = [(type(part).forward, {**vars(part)}) for part in parts]
-        state = [vars(part)[name] for part in parts for name in _TABLES]
-        hooks = [vars(part)[name] for part in parts for name in _HOOKS]
-        children = [part._modules for part in parts]
+        state = [vars(part)[name] for part in parts for name in MODULE_TABLES]
+        hooks = [vars(part)[name] for part in parts for name in MODULE_HOOKS]
+        children = [children_of(part) for part in parts]
         self._tables = [*state, *hooks, *children, vars(functional)]
         self._versions = [*map(dict_version, self._tables)]
         # `move_to_end` leaves the version as it was.

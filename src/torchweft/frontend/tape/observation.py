@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchweft.compat import private, schemas
+from torchweft.compat.attributes import base_of, handle_of
 from torchweft.core.devices import HOST, has_target
 from torchweft.core.graph import is_plain
 from torchweft.core.registry import registry
@@ -32,7 +33,7 @@ _READ_SIZES = ("_pack_padded_sequence", "_pad_packed_sequence", "ctc_loss", "ten
 
 def address_of(tensor: Tensor) -> int:
     """The same for every view of one storage."""
-    return tensor.untyped_storage()._cdata
+    return handle_of(tensor.untyped_storage())
 
 
 def _depends_on_data(op: Any, args: Sequence[Any]) -> bool:
@@ -68,10 +69,8 @@ def require_deferrable(func: Any, args: Sequence[Any], operands: Sequence[Tensor
         raise Obstacle(f"`{name}` takes sizes from the values of a tensor")
 
 
-class Observation(private.TorchDispatchMode):
+class Observation(private.DispatchMode):
     """`takes_any_operator` defers even one whose implementation may be the user's Python."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, slots: Slots, operands: Sequence[Tensor], takes_any_operator: bool) -> None:
         super().__init__()
@@ -164,9 +163,9 @@ class Observation(private.TorchDispatchMode):
                     raise Obstacle("it gives a history to a tensor that has views. Use `cat`")
                 leaves += [slot] if tensor.is_leaf else []
                 changed.add(slot)
-                base = tensor if tensor._base is None else tensor._base
+                base = tensor if base_of(tensor) is None else base_of(tensor)
                 for other in () if tensor.is_leaf else [*slots.by_id.values()]:
-                    if (x := slots.at(other)) is not None and (x is base or x._base is base):
+                    if (x := slots.at(other)) is not None and (x is base or base_of(x) is base):
                         changed.add(other)
         return sorted(changed), leaves
 

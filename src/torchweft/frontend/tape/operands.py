@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torchweft.compat import private
+from torchweft.compat.attributes import handle_of, version_of
 from torchweft.core.graph import is_plain
 from torchweft.frontend.tape import functions
 from torchweft.frontend.tape.pending import Pending, computed, has_freed_graph
@@ -117,7 +118,7 @@ def is_viewed(tensor: Tensor) -> bool:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether another tensor has its storage. The storage's Python object counts as a user."""
-    return private.storage_use_count(tensor.untyped_storage()._cdata) > 2
+    return private.storage_use_count(handle_of(tensor.untyped_storage())) > 2
 
 
 _storage_of = Tensor.untyped_storage
@@ -227,7 +228,7 @@ class Slots:
                 if kind[5] is not _NO_HISTORY:
                     self.histories.append(tensor.grad_fn)
                 if not kind[1]:
-                    self.versions.append((tensor, tensor._version))
+                    self.versions.append((tensor, version_of(tensor)))
         except RuntimeError:
             raise Obstacle(_NOT_DENSE) from None
         self.kinds.append(kind)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchweft.compat import private
+from torchweft.compat import attributes, private
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.frontend.tape import modules, optimizers
 from torchweft.frontend.tape.entries import Key, Outcome
@@ -48,7 +48,7 @@ class Override:
 
 class ModuleOverride(Override):
     def __init__(self, session: Session, module: nn.Module) -> None:
-        super().__init__(module, {modules.OVERRIDE: self._call})
+        super().__init__(module, {attributes.MODULE_OVERRIDE: self._call})
         self._session, self._watched = session, modules.WatchedModule(module)
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +57,8 @@ class ModuleOverride(Override):
             result = session.outside_the_mode(self._as_one_entry, args)
             if result is not UNKNOWN:
                 return result
-        return (self.hidden.get(modules.OVERRIDE) or watched.module._call_impl)(*args, **kwargs)
+        call = self.hidden.get(attributes.MODULE_OVERRIDE)
+        return (call or attributes.plain_call_of(watched.module))(*args, **kwargs)
 
     def _as_one_entry(self, args: tuple[Any, ...]) -> Any:
         session, watched = self._session, self._watched
@@ -81,7 +82,7 @@ class OptimizerOverride(Override):
     def __init__(self, session: Session, optimizer: Optimizer) -> None:
         step = functools.update_wrapper(functools.partial(self._step), type(optimizer).step)
         del step.__wrapped__
-        vars(step)["_wrapped_by_lr_sched"] = True  # A new scheduler would wrap the class's instead.
+        vars(step)[attributes.SEEN_BY_SCHEDULER] = True  # Or a new one would wrap the class's.
         methods = {"step": step}
         self._is_stock = optimizers.is_stock(optimizer)
         super().__init__(optimizer, methods | ({"zero_grad": self._zero} if self._is_stock else {}))
@@ -102,7 +103,7 @@ class OptimizerOverride(Override):
     def _step(self, *args: Any, **kwargs: Any) -> Any:
         session, optimizer = self._session, self.owner()
         assert optimizer is not None
-        vars(optimizer)["_opt_called"] = True
+        vars(optimizer)[attributes.HAS_STEPPED] = True
         wrapper = self.hidden.get("step")
         if not session.takes_updates:
             return self._plain("step")(*args, **kwargs)

@@ -49,7 +49,7 @@ class _Ending:
     forecasts_tried: int = 0
     misses: int = 0
     """The sights that PyTorch has run since the last forecast."""
-    pinned: list[int] = field(default_factory=list)
+    specialised: list[int] = field(default_factory=list)
     """The places of the numbers that vary but that no program can take as inputs."""
     seen: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_SIGHTS))
     """The latest values of those."""
@@ -106,7 +106,7 @@ class Paths:
     def note(self, sight: Sight, is_whole: bool) -> None:
         """A tape that PyTorch ran while it was recorded. `is_whole` if it is all of a step."""
         ending = self._ending(sight.entries)
-        ending.seen.append(self._pinned(ending, [*itertools.chain(*sight.numbers)]))
+        ending.seen.append(self._specialised(ending, [*itertools.chain(*sight.numbers)]))
         ending.sights.append(self._offer(sight))
         if len(ending.sights) > _MOST_SIGHTS:
             self._withdraw(ending.sights.popleft())
@@ -135,8 +135,8 @@ class Paths:
         for program in ending.programs:
             if (values := program.bind(call, numbers)) is not None:
                 return program, values
-        if (pinned := self._pinned(ending, numbers)) not in ending.seen:
-            ending.seen.append(pinned)
+        if (specialised := self._specialised(ending, numbers)) not in ending.seen:
+            ending.seen.append(specialised)
             return None
         if not self._is_wanted(ending, is_whole):
             return None
@@ -149,11 +149,6 @@ class Paths:
             return None
         return made, values
 
-    def symbols_for(self, last: Entry, numbers: Numbers) -> dict[Entry, set[int]] | None:
-        """`Program.symbols_for`, of the first that fits a tape which ends at `last`."""
-        programs = self._endings[last].programs if last in self._endings else ()
-        return next(filter(None, (program.symbols_for(numbers) for program in programs)), None)
-
     def is_worth_compiling(self, last: Entry) -> bool:
         return last in self._endings and self._endings[last].work >= HEAVY
 
@@ -163,8 +158,8 @@ class Paths:
         return self._endings[entries[-1]]
 
     @staticmethod
-    def _pinned(ending: _Ending, numbers: Numbers) -> Numbers:
-        return [numbers[place] for place in ending.pinned]
+    def _specialised(ending: _Ending, numbers: Numbers) -> Numbers:
+        return [numbers[place] for place in ending.specialised]
 
     @staticmethod
     def _is_wanted(ending: _Ending, is_whole: bool) -> bool:
@@ -220,8 +215,10 @@ class Paths:
         else:
             self._learn_from(failure, ending, call.entries)
             return None
-        ending.pinned = sorted({*ending.pinned, *(varying if fixed else program.pinned)})
-        ending.seen.append(self._pinned(ending, numbers))
+        ending.specialised = sorted(
+            {*ending.specialised, *(varying if fixed else program.specialised)}
+        )
+        ending.seen.append(self._specialised(ending, numbers))
         ending.programs.append(program)
         self._whole_programs += _is_whole(call.entries)
         self.compilations.append(compilation)

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from torchweft.compat import private
+from torchweft.compat.attributes import IS_PARAMETER
+from torchweft.compat.pytree import tree_map_only
 from torchweft.core.errors import WeftError
 from torchweft.frontend.tape.functions import METADATA
 
@@ -108,7 +109,7 @@ def settle(tensor: Tensor, value: Tensor) -> bool:
     is_held = private.use_count(tensor) > 1
     private.swap_contents(tensor, value)
     # `Parameter(pending)` marks its argument instead of making a new object.
-    plain = torch.nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+    plain = torch.nn.Parameter if vars(tensor).pop(IS_PARAMETER, False) else Tensor
     tensor.__class__, value.__class__ = plain, type(tensor)
     if is_held:
         value._weft_value = tensor  # type: ignore[attr-defined]

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
@@ -16,10 +15,10 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST
 from torchweft.core.options import Options
 from torchweft.core.records import Compilation
-from torchweft.core.symbolic import Values, all_of, evaluator, first_spelling
+from torchweft.core.symbolic import Values, all_of, evaluator
 from torchweft.frontend.autograd.traced import Traced
 from torchweft.frontend.compiled import CompiledFunction
-from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.entries import Numbers
 from torchweft.frontend.tape.pending import with_freed_graph
 from torchweft.frontend.tape.postponed import MOST_READS
 from torchweft.frontend.tape.scalars import C_TYPES
@@ -80,7 +79,11 @@ class Program:
         return function
 
     def _adopt(self, findings: Findings) -> None:
-        self.leaves, self.freed, self.pinned = findings.leaves, findings.freed, findings.pinned
+        self.leaves, self.freed, self.specialised = (
+            findings.leaves,
+            findings.freed,
+            findings.specialised,
+        )
         self.head = None if findings.head is None else self.entries[findings.head]
         """The entry whose result is postponed."""
         self._given = [n for n in self.outputs if not (self.head and n in self.head.results)]
@@ -110,15 +113,6 @@ class Program:
             return values if self._conditions(values) else None
         except (ArithmeticError, ValueError):
             return None  # A formula on a branch that this call does not take.
-
-    def symbols_for(self, numbers: Numbers) -> dict[Entry, set[int]] | None:
-        """If it fits these, the places among each entry's numbers that it takes as inputs."""
-        if not self._pattern.fits(numbers, {}):
-            return None
-        return {
-            entry: {n for n, x in enumerate(own) if isinstance(first_spelling(x), sympy.Basic)}
-            for entry, own in zip(self.entries, self._numbers, strict=True)
-        }
 
     def why_not(self, call: Call, numbers: Numbers) -> str:
         """For a call that `bind` refuses."""

@@ -16,7 +16,6 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import DimDynamic, guard_or_false
 
 from torchweft.compat import private
 from torchweft.core.devices import has_target
@@ -73,7 +72,7 @@ class Scalars:
         """`origins` say, in the user's words, what it depends on."""
         env, source = self.shape_env, self._source()
         value = value if isinstance(value, int) else float(value)
-        symbol = env.create_unspecified_symbol(value, source, DimDynamic.DYNAMIC)
+        symbol = env.create_unspecified_symbol(value, source, private.DimDynamic.DYNAMIC)
         self.origins[str(symbol)] = set(origins)
         create = env.create_symintnode if isinstance(value, int) else env.create_symfloatnode
         return create(symbol, hint=value, source=source)
@@ -81,7 +80,7 @@ class Scalars:
     def size(self, value: int, origin: str) -> Any:
         """A symbol for an integer that is at least 2."""
         env, source = self.shape_env, self._source()
-        symbol = env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        symbol = env.create_symbol(value, source, private.DimDynamic.DYNAMIC)
         self._sizes.append(symbol >= 2)
         self.origins[str(symbol)] = {origin}
         return env.create_symintnode(symbol, hint=value, source=source)
@@ -113,7 +112,7 @@ class Scalars:
         if any(x is None or isinstance(x, torch.SymBool) for x in operands):
             return None
         operands = [self._round(x, dtype) for x in operands]
-        if packet in (aten.div, aten.reciprocal) and not guard_or_false(operands[-1] != 0):
+        if packet in (aten.div, aten.reciprocal) and not private.guard_or_false(operands[-1] != 0):
             return None
         if packet is aten.remainder and not (type(operands[1]) is int and operands[1] > 0):
             return None

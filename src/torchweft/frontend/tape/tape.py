@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from torchweft.compat import private
+from torchweft.compat.attributes import version_of
 from torchweft.core.errors import WeftError
 from torchweft.core.interrupts import PostponedInterrupts
 from torchweft.core.randomness import draw_seed
@@ -253,7 +254,7 @@ class Tape:
 
     def _require_unchanged_inputs(self) -> None:
         for tensor, version in self.slots.versions:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 slot = self.slots.by_id[id(tensor)]
                 line = next(entry.line for entry in self.entries if slot in entry.inputs)
                 self._has_begun = True

@@ -118,7 +118,7 @@ class Findings(NamedTuple):
     facts: list[Any]
     origins: dict[str, set[str]]
     """Of the symbols that the trace made."""
-    pinned: list[int]
+    specialised: list[int]
     """The places among the numbers that the trace has compiled in, although they vary."""
 
 
@@ -169,7 +169,7 @@ class TapeFunction:
             scalars.derived,
             scalars.facts(),
             {name: own for name, own in scalars.origins.items() if name not in self.names},
-            pinned=[
+            specialised=[
                 place
                 for place, number in enumerate(numbers)
                 if isinstance(first_spelling(number), sympy.Symbol)

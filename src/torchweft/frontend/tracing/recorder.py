@@ -66,10 +66,9 @@ def _type_of(result: Any) -> Any:
     return TensorType.of(result) if isinstance(result, Tensor) else result
 
 
-class Recorder(private.TorchDispatchMode):
+class Recorder(private.DispatchMode):
     """`tracer.tags()` gives the metadata of each new node."""
 
-    supports_higher_order_operators = True
     keeps_loops = True
     """Whether its graph may hold a `scan`. If not, a recurrence is unrolled."""
 
