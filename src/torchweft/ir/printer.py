@@ -94,8 +94,8 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
         case stages.Unrolled():
             each = (f"[{_listed(at)}] = {body(value)}" for at, value in stage.elements.items())
             result = f"{_listed(each)} for {_loops(stage.extents)}, the last {stage.folded} summed"
-        case stages.Scan():
-            result = f"scan {stage.op}({body(stage.body)}) along i{stage.dim}"
+        case stages.Cumulative():
+            result = f"running {stage.op}({body(stage.body)}) along i{stage.dim}"
         case stages.Contract():
             result = f"sum {body(stage.left)} * {body(stage.right)} over i3 < {stage.depth}"
             if isinstance(stage, stages.GroupedContract):

@@ -109,7 +109,7 @@ class Unrolled(Stage):
 
 
 @dataclass(frozen=True, eq=False)
-class Scan(Stage):
+class Cumulative(Stage):
     """The running fold of `body` by `op` along `dim`."""
 
     op: str

@@ -175,7 +175,7 @@ def _in_chunks(x: Value, dim: int, length: int, fill: float) -> Value:
 
 
 def _running(b: Builder, op: str, x: Value, dim: int) -> Value:
-    return Value.of(b.add(stages.Scan, x.shape, x.dtype, op, dim, x.at(*ix.axes(x.shape))))
+    return Value.of(b.add(stages.Cumulative, x.shape, x.dtype, op, dim, x.at(*ix.axes(x.shape))))
 
 
 def _running_sum_in_chunks(b: Builder, x: Value, dim: int, length: int) -> Value:

@@ -286,6 +286,13 @@ def a_state_that_grows(m, x):
     h.sum().backward()
 
 
+def changing_an_operand_in_place(m, x):
+    h, matrix = zeros(x), m.mix.weight * 1
+    for reading in x.unbind(1):
+        h = (h.detach() + reading) @ matrix.t_().clone() + h / 2
+    h.sum().backward()
+
+
 def an_operator_with_no_code(m, x):
     h = zeros(x)
     for reading in x.unbind(1):
@@ -299,7 +306,7 @@ def an_operator_with_no_code(m, x):
     [
         *(two_backwards, gradient_of_a_state, a_late_backward_of_one_head, written_before_the_join),
         *(results_that_share_memory, reading_its_own_buffer, two_steps_back, a_number_that_moves),
-        *(a_state_that_grows, an_operator_with_no_code),
+        *(a_state_that_grows, changing_an_operand_in_place, an_operator_with_no_code),
     ],
 )
 def test_what_a_scan_cannot_do_is_still_right(step):

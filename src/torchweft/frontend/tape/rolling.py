@@ -148,7 +148,8 @@ class _Loop:
 
     def _listed(self, column: Column) -> Tensor:
         tape = self._tape
-        if (maker := tape.unbound.get(column[0])) and all(x in maker.results for x in column):
+        maker, modes = tape.unbound.get(column[0]), self._found.body[0].modes
+        if maker and maker.modes == modes and all(slot in maker.results for slot in column):
             args, kwargs = tape.arguments(maker)
             dim = [*args[1:], *kwargs.values(), 0][0]
             if args and (

@@ -18,6 +18,7 @@ from torchweft.compat import private
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType
 from torchweft.core.symbolic import frozen
+from torchweft.frontend.tracing.aliasing import geometry
 from torchweft.frontend.tracing.scans import record_scan
 from torchweft.frontend.tracing.steps import Operands, Recurrence, Tensors, unrolled
 from torchweft.graph.loop_partition import JointBody
@@ -64,8 +65,11 @@ def as_loop(
             inputs = _stand_ins(inner, recurrence.operands, trained)
             if draws:
                 inner.recorder.trip = inner.recorder.storages.read(inputs.sequences[-1]), draws
+            before = [(geometry(x), x.requires_grad) for x in inputs.flat]
             with inner.recording():
                 carries, outputs = recurrence.step(*inputs)
+            if before != [(geometry(x), x.requires_grad) for x in inputs.flat]:
+                return None
             now = [was or x.requires_grad for was, x in zip(trained, carries, strict=True)]
             drawn = inner.recorder.draws - recorder.draws
             if (now, drawn) == (trained, draws):
