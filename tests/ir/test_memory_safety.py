@@ -95,3 +95,14 @@ def test_a_step_follows_the_last_writer_and_a_write_follows_the_readers():
     (x, y, z, w), (i, j) = buffers(32, "xyzw"), ix.axes([4, 8])
     steps = [copy(4, a, 8 * i + j, b, 8 * i + j) for a, b in [(y, x), (z, y), (w, x), (y, w)]]
     assert [*map(Dependences(steps).predecessors, range(4))] == [set(), {0}, set(), {0, 1, 2}]
+
+
+def test_every_trip_of_a_loop_must_be_in_bounds():
+    (y,), (i, j) = buffers(5 * 32, "y"), ix.axes([4, 8])
+
+    def fill(trips):
+        return nest(4, Store(ex.load(y, 32 * ix.Trip(trips).index + 8 * i + j), ZERO))
+
+    verify(4, fill(5))
+    with pytest.raises(IllegalProgram, match="y is used out of bounds"):
+        verify(4, fill(6))

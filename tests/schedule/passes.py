@@ -8,6 +8,7 @@ from torchweft.compat import private
 from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
 from torchweft.frontend.tracing.tracer import Tracer
+from torchweft.graph.hoisting import hoist_from_loops
 from torchweft.graph.products import merge_products
 from torchweft.graph.simplify import simplify
 from torchweft.ir.printer import show_program, show_tensor_program
@@ -16,6 +17,7 @@ from torchweft.lowering.sizes import Sizes
 from torchweft.schedule.bufferise import bufferise
 from torchweft.schedule.copies import remove_copies
 from torchweft.schedule.fusion import fuse
+from torchweft.schedule.loop_bodies import schedule_loops
 from torchweft.schedule.merging import merge_nests
 from torchweft.schedule.tiles import tile
 from torchweft.targets.cpu.machine import Cpu
@@ -23,21 +25,22 @@ from torchweft.targets.cpu.machine import Cpu
 CPU = Cpu(threads=2, lanes=8, l1_bytes=32 << 10, l2_bytes=512 << 10, saves_memory=False)
 
 
-def captured(function, *shapes):
+def captured(function, shapes, takes_scan):
     env = private.ShapeEnv()
     tracer = Tracer(private.FakeTensorMode(shape_env=env), Options())
     inputs = [tracer.stand_in(torch.empty(shape), "x") for shape in shapes]
     with tracer.recording():
-        result = function(*inputs)
+        result = function(*[tracer.scan] * takes_scan, *inputs)
     return tracer.finish([tracer.recorder.storages.read(result)], set()), Sizes(env)
 
 
-def texts(function, *shapes):
+def texts(function, *shapes, takes_scan=False):
     """What each pass returns, by its name."""
-    value, sizes = captured(function, *shapes)
+    value, sizes = captured(function, shapes, takes_scan)
     found = {"capture": show_graph(value)}
     for run, arguments, show in [
         (simplify, (), show_graph),
+        (hoist_from_loops, (), show_graph),
         (merge_products, (), show_graph),
         (lower, (sizes, 0, {}, lambda _: CPU), show_tensor_program),
         (bufferise, (lambda _: CPU,), show_program),
@@ -45,6 +48,7 @@ def texts(function, *shapes):
         (fuse, (lambda _: CPU,), show_program),
         (merge_nests, (), show_program),
         (tile, (lambda _: CPU,), show_program),
+        (schedule_loops, (lambda _: CPU,), show_program),
     ]:
         value = run(value, *arguments)
         found[run.__name__] = show(value)

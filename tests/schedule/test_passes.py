@@ -2,6 +2,8 @@
 
 from passes import assert_text, texts
 
+from torchweft.frontend.tracing.steps import Operands, Recurrence
+
 
 def test_simplify_drops_dead_and_repeated_nodes():
     found = texts(lambda x: (x.exp(), x.sin() * x.sin())[1], (4,))
@@ -147,3 +149,52 @@ def test_a_microkernel_fuses_like_any_nest():
         return t2: f32[512, 32]
     """
     assert_text(texts(lambda x, w: -(x @ w), (512, 16), (16, 32))["tile"], expected)
+
+
+def test_invariants_and_the_products_of_a_sequence_leave_a_loop():
+    def step(carries, slices, invariants):
+        return [carries[0] * (slices[0] @ invariants[0].exp())], carries
+
+    def last_state(scan, h, x, w):
+        return scan(Recurrence(step, 9, Operands([h], [x], [w])))[0][0]
+
+    expected = """
+        exp: f32[3, 3] = aten.exp.default(x2)
+        clone_default: f32[9, 2, 3] = aten.clone.default(x1)
+        view_default: f32[18, 3] = aten.view.default(clone_default, (18, 3))
+        mm: f32[18, 3] = aten.mm.default(view_default, exp)
+        view_default_1: f32[9, 2, 3] = aten.view.default(mm, (9, 2, 3))
+        def graph(carry0: f32[2, 3], mm: f32[2, 3]):
+            mul: f32[2, 3] = aten.mul.Tensor(carry0, mm)
+            return [mul]
+        scan_1: (f32[2, 3]) = scan(graph, 9, [x0], [view_default_1], [])
+        getitem_1: f32[2, 3] = getitem(scan_1, 0)
+        clone_default_1: f32[2, 3] = aten.clone.default(getitem_1)
+        clone: f32[2, 3] = aten.clone.default(clone_default_1)
+        return [clone]
+    """
+    found = texts(last_state, (2, 3), (9, 2, 3), (3, 3), takes_scan=True)
+    assert_text(found["hoist_from_loops"], expected)
+
+
+def test_a_loops_body_updates_its_carry_in_place_and_moves_along_its_sequences():
+    def step(carries, slices, _):
+        return [state := carries[0] * slices[0]], [-state]
+
+    def outputs(scan, h, x):
+        return scan(Recurrence(step, 9, Operands([h], [x], []), is_reversed=True))[1][0]
+
+    expected = """
+        for each tile of 64 rows:  # scratch: none
+            for i0 < 64:  # nest, vector i0, tiles cut i0
+                t4[i0]: f32 = x0[i0]
+        for trip < 9:
+            for each tile of 64 rows:  # scratch: none
+                for i0 < 64:  # nest, vector i0, tiles cut i0
+                    v0: f32 = mul(t4[i0], x1[-64*trip + 512 + i0])
+                    t4[i0]: f32 = v0
+                    v2: f32 = neg(v0)
+                    t7[-64*trip + 512 + i0]: f32 = v2
+        return t7: f32[9, 64]
+    """
+    assert_text(texts(outputs, (64,), (9, 64), takes_scan=True)["schedule_loops"], expected)
