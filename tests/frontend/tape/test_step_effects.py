@@ -5,6 +5,7 @@ import itertools
 import logging
 import random
 import time
+import warnings
 
 import numpy as np
 import pytest
@@ -149,3 +150,24 @@ def test_an_ordered_effect_runs_once_for_each_call():
         return torch.tensor(seen)
 
     like_eager(step, story)
+
+
+@pytest.mark.long
+def test_a_step_that_warns_does_so_on_every_call_and_is_one_program(tmp_path):
+    """Python 3.14 keeps the state of its warnings in another way."""
+    layer, x = torch.nn.Linear(4, 4), torch.randn(3, 4)
+    optimizer = optim.SGD(layer.parameters(), 0.1)
+
+    def step(x):
+        warnings.warn("mind the step", stacklevel=1)
+        layer(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    compiled = weft.compile_step(step, layer, optimizer, fullgraph=True)
+    with pytest.warns(UserWarning, match="mind the step") as shown:
+        for _ in range(4):
+            compiled(x)
+        assert len(shown) == 4 and weft.explain(compiled).kernels
+        assert weft.check(compiled, x)
+        compiled.save(tmp_path)
