@@ -287,10 +287,11 @@ def a_state_that_grows(m, x):
 
 
 def changing_an_operand_in_place(m, x):
-    h, matrix = zeros(x), m.mix.weight * 1
-    for reading in x.unbind(1):
-        h = (h.detach() + reading) @ matrix.t_().clone() + h / 2
+    h, readings = zeros(x), [reading.clone() for reading in m.mix(x).detach().unbind(1)]
+    for reading in readings:
+        h = m.cell(reading.requires_grad_(), h)
     h.sum().backward()
+    return readings[3].grad
 
 
 def an_operator_with_no_code(m, x):

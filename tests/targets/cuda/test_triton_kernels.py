@@ -268,3 +268,9 @@ def test_complex_numbers_interpolation_bags_and_sorting():
         (lambda x: (*x.topk(2), x.detach().histc(4, -1, 1)), leaf(5, 7)),
     ]
     check(cases)
+
+
+@pytest.mark.long
+def test_a_recurrent_layer_is_unrolled():
+    layer = torch.nn.LSTM(3, 4)
+    like_eager(lambda x: layer(x)[0], torch.randn(3, 2, 3))
