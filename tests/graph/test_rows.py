@@ -99,6 +99,11 @@ def test_padding_is_skipped_through_attention():
     assert all("%" in line for line in report.skipped_rows)
 
 
+@pytest.mark.long
+def test_a_nan_that_skipping_makes_reaches_no_gradient():
+    assert check_model(Model(["by_column"], ["pooled"])).skipped_rows
+
+
 def test_a_list_has_few_lengths_and_few_fillers():
     lengths = set()
     for count in range(1001):

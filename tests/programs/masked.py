@@ -133,6 +133,13 @@ for name, function in {
 
 
 @layer
+def by_column(m, x, batch):
+    """Its rows do not lead, so it runs on unpacked tensors, and gets NaN in the skipped rows."""
+    y = m.linear(x).mT
+    return (y / y.norm(dim=1, keepdim=True) * m.weight(WIDTH, 1)).mT
+
+
+@layer
 def attention(m, x, batch):
     out = F.scaled_dot_product_attention(*projected(m, x), keys(batch))
     return x + m.linear(joined(out))
