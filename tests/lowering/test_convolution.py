@@ -77,12 +77,25 @@ def test_narrow_groups():
     cases = [
         (grouped(F.conv2d, 21, padding=3), leaf(4, 21, 9, 12), leaf(21, 1, 7, 7), leaf(21)),
         (grouped(F.conv2d, 19, padding=1), leaf(4, 57, 5, 14), leaf(76, 3, 3, 3)),
-        (grouped(F.conv2d, 5, stride=2, dilation=(1, 2)), leaf(3, 10, 9, 12), leaf(30, 2, 2, 3)),
+        (grouped(F.conv2d, 5, stride=3, dilation=(1, 2)), leaf(3, 10, 9, 13), leaf(15, 2, 2, 3)),
         (grouped(F.conv1d, 17, padding=12), leaf(2, 17, 108), leaf(34, 1, 26)),
         (grouped(F.conv3d, 6, padding=1), leaf(1, 12, 2, 9, 11), leaf(6, 2, 3, 1, 3)),
         (grouped(F.conv_transpose2d, 7, stride=2), leaf(4, 14, 9, 12), leaf(14, 3, 3, 3)),
     ]
     check(cases)
+
+
+@pytest.mark.long
+def test_few_out_channels_need_no_product():
+    def scaled(conv, **settings):
+        return lambda x, w: conv(x, w, **settings) / 30
+
+    cases = [
+        (scaled(F.conv2d, padding=2), leaf(40, 4, 35, 42), leaf(3, 4, 5, 5)),
+        (scaled(F.conv1d, groups=2, stride=2), leaf(90, 38, 1005), leaf(8, 19, 7)),
+    ]
+    report = check(cases)
+    assert "gemm" not in "".join(kernel.source for kernel in report.kernels[:2])
 
 
 @pytest.mark.long

@@ -71,6 +71,11 @@ class Machine(ABC):
     recompute_allowance: ClassVar[int]
     """Extra instructions for each element that cost no more than storing and loading it."""
 
+    @property
+    def product_columns(self) -> int:
+        """With fewer, a product leaves registers idle."""
+        return 0
+
     def leaves_to_library(self, operator: Any) -> bool:
         """Whether PyTorch runs this ATen operator better, whatever its operands."""
         return False

@@ -142,15 +142,11 @@ class Builder:
         """The value as a stage of its own, so that the scheduler may store it."""
         return value if value.stage else self.map(value.shape, value.at)
 
-    def as_a_read(self, value: Value) -> Value:
-        """The value as a stage or a view of one."""
-        is_read = isinstance(value.at(*ix.axes(value.shape)), stages.Read)
-        return value if is_read else self.stage(value)
-
-    def stored(self, value: Value) -> Value:
-        """The value in memory, in row-major order."""
+    def stored(self, value: Value, may_alias: bool = False) -> Value:
+        """The value in memory, in row-major order. `may_alias` spares a needless copy."""
         body, strides = value.at(*ix.axes(value.shape)), ix.dense_strides(value.shape)
-        return Value.of(self.add(stages.Materialised, value.shape, value.dtype, body, strides))
+        fields = body, strides, may_alias
+        return Value.of(self.add(stages.Materialised, value.shape, value.dtype, *fields))
 
     def each(self, function: Callable[..., Expr], *values: Value) -> Value:
         return self.stage(lazy(function, *values))

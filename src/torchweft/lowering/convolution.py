@@ -5,6 +5,7 @@ The windows are only a view of the padded input, which the product reads in plac
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torchweft.ir import index as ix
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Shape, Size
+from torchweft.ir.stages import Read
 from torchweft.lowering.builder import Builder, Declined, Rules
 from torchweft.lowering.matmul import contract
 from torchweft.lowering.narrow_groups import NarrowGroups, narrow_groups
@@ -27,6 +29,8 @@ RULES = Rules()
 # Only a left operand is read in place, which leaves a weight's gradient transposed. With fewer
 # windows than this for each filter, copying the windows costs less than transposing it back.
 _WINDOWS_PER_FILTER = 16
+# Of the taps, times the phases of the strides.
+_MOST_UNROLLED = 256
 
 
 def _by_group(x: Value, groups: int) -> Value:
@@ -57,8 +61,11 @@ class _Convolution:
 
     def _patches(self, x: Value) -> Value:
         """(group, window, tap and channel)."""
-        windows = self._windows.gather_padded(x, self._b.as_a_read)
+        windows = self._windows.gather_padded(x, self._as_a_read)
         return _matrices(_by_group(windows, self._groups), self._rows)
+
+    def _as_a_read(self, x: Value) -> Value:
+        return x if isinstance(x.at(*ix.axes(x.shape)), Read) else self._b.stage(x)
 
     def _filters(self, weight: Value) -> Value:
         """(group, out channel, tap and channel)."""
@@ -67,9 +74,9 @@ class _Convolution:
 
     def _special(self, weight: Shape) -> NarrowGroups | Winograd | None:
         """A faster way than the product with the windows, if there is one."""
-        if self._groups > 1:
-            return narrow_groups(self._b, self._windows, self._groups, weight)
-        return winograd(self._b, self._windows, self._outer[0], weight)
+        settings = self._b, self._windows, self._outer[0]
+        fast = winograd(*settings, weight) if self._groups == 1 else None
+        return fast or narrow_groups(*settings, self._groups, weight)
 
     def forward(self, x: Value, weight: Value, is_flipped: bool = False) -> Value:
         b, shape = self._b, (*self._outer, weight.shape[0])
@@ -83,7 +90,9 @@ class _Convolution:
         b, windows, groups = self._b, self._windows, self._groups
         if set(windows.strides) == {1}:
             return self._reversed(grad.shape[0]).forward(grad, self._flipped(weight), True)
-        if isinstance(special := self._special(weight.shape), NarrowGroups):
+        special, taps = self._special(weight.shape), ix.product(windows.taps)
+        is_short = isinstance(taps, int) and taps * math.prod(windows.strides) <= _MOST_UNROLLED
+        if is_short and isinstance(special, NarrowGroups) and special.is_across_groups:
             return special.input_gradient(grad, weight)
         shares = contract(b, _matrices(_by_group(grad, groups), self._rows), self._filters(weight))
         shape = (*self._outer, *windows.taps, weight.shape[-1])

@@ -111,7 +111,7 @@ class Winograd:
 
     def _tiles(self, matrix: Matrix, x: Value, padding: Sequence[Size]) -> Value:
         """An image's tiles at the points, as (block, tile, point, channel)."""
-        x, side = self._b.as_a_read(x), self._side
+        x, side = self._b.stored(x, may_alias=True), self._side
         extents = self.blocks, self.strips, self.across, x.shape[-1]
         block, strip, tile, channel = ix.axes(extents)
         image, top = ix.unravel(block * self.strips + strip, (self._batch, self._down))

@@ -57,6 +57,10 @@ class Cpu(Machine):
             uses_libraries=uses_libraries,
         )
 
+    @property
+    def product_columns(self) -> int:
+        return self.lanes * (4 if self.lanes == _WIDEST_VECTOR else 2)
+
     def leaves_product_to_library(self, dtype: DType, multiply_adds: int) -> bool:
         """PyTorch's library multiplies 16-bit matrices on AMX, which vector code cannot rival."""
         has_units = bool(torch.cpu.get_capabilities().get(_MATRIX_UNITS.get(dtype, "")))
