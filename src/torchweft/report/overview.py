@@ -81,7 +81,7 @@ def _skipped_rows(graph: GraphRecord) -> Iterator[Remark]:
         for step in executable.plan.steps if executable.last_values else ():
             if isinstance(step, Call) and step.operator == "list_rows":
                 size = SizesInCall(executable.last_values)
-                listed, total = (size(result.view.shape[0]) for result in step.results)
+                listed, total = (size[result.view.shape[0]] for result in step.results)
                 yield Remark(step.line, f"{1 - listed / total:.0%} of {total} in the last step")
     yield from graph.obstacles
 

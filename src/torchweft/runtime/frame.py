@@ -35,20 +35,17 @@ T = TypeVar("T")
 _REMEMBERED_SIZES = 256
 
 
-class SizesInCall:
+class SizesInCall(dict[Size, int]):
     """The value of each size in one call. It notes the symbols that it has needed."""
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.symbols: set[str] = set()
-        self._values, self._known = values, dict[str, int]()
+        self._values = values
 
-    def __call__(self, size: Size) -> int:
-        if isinstance(size, int):
-            return size
-        if size not in self._known:
-            self._known[size] = formulas.evaluator(size)(self._values)
-            self.symbols |= formulas.symbols_in(size)
-        return self._known[size]
+    def __missing__(self, size: Size) -> int:
+        self.symbols |= formulas.symbols_in(size)
+        self[size] = formulas.evaluator(size)(self._values)
+        return self[size]
 
 
 def per_sizes(work: Callable[[SizeOf], T]) -> Callable[[Values], T]:
@@ -66,7 +63,7 @@ def per_sizes(work: Callable[[SizeOf], T]) -> Callable[[Values], T]:
 
     def compute(values: Values) -> T:
         nonlocal memo
-        result = work(size := SizesInCall(values))
+        result = work((size := SizesInCall(values)).__getitem__)
         with lock:
             if not size.symbols <= symbols:
                 symbols.update(size.symbols)
