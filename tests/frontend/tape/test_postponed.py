@@ -68,6 +68,17 @@ def test_logits_are_right_however_late_they_are_read():
     assert "%" in report.skipped_rows[0]
 
 
+def test_logits_can_become_the_data_of_another_tensor():
+    """That setter asks no handler of its value."""
+
+    def loop():
+        step, kept = learner()[0], torch.zeros(1, dtype=torch.float64)
+        kept.data = [step()[0] for _ in range(3)][-1]
+        return kept.tolist()
+
+    compare_training(loop)
+
+
 def test_logits_that_every_step_reads_become_an_output():
     def loop():
         step, _, _ = learner()

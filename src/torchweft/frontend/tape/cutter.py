@@ -111,6 +111,10 @@ class Cutter:
             else:
                 self.cut("another thread needs a tensor. Start it after the step")
 
+    def compute_postponed(self) -> None:
+        with self.lock:
+            self.postponed.compute_all()
+
     def watch_for_threads(self) -> None:
         """Until the step ends. A weight is a plain tensor, so no mode sees a thread read it."""
         if threading.getprofile() is None:
@@ -150,7 +154,7 @@ class Cutter:
             else:
                 self.cut(None, may_compile, ends=True)
             if self.is_one_call:
-                self.postponed.compute_all()
+                self.compute_postponed()
             self.has_bridges = False
             if self.makers:
                 self.makers = {k: x for k, x in self.makers.items() if x[0]() is not None}

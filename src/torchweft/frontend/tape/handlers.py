@@ -89,6 +89,7 @@ def _set_data(session: Session, func: Any, args: Args, kwargs: Kwargs) -> None:
         entry = tape.entry_that_made(tape.slots.by_id[id(value)])
         if entry.func == _DATA and [*entry.operands] == [tape.slots.by_id.get(id(tensor))]:
             return
+    session.postponed.compute(value)
     cause = "`data` is assigned. Use `copy_` under torch.no_grad()"
     session.in_pytorch(func, args, kwargs, cause, exposes=True)
 

@@ -72,6 +72,6 @@ class Postponed:
         return True
 
     def compute_all(self) -> None:
-        """No pending tensor outlives its session."""
+        """A tensor may be pending only while its session's mode is there to see its uses."""
         for held, _, _ in [*self._waiting.values()]:
             self.compute(held())

@@ -171,6 +171,7 @@ class Training:
         modes = private.function_modes()
         if not is_wanted:
             private.remove_function_mode(self._session)
+            self._session.compute_postponed()
         elif self._session not in modes:
             place = sum(isinstance(mode, private.DeviceContext) for mode in modes[:1])
             private.set_function_modes([*modes[:place], self._session, *modes[place:]])
@@ -184,8 +185,7 @@ class Training:
             override.remove()
         self._overrides.clear()
         self._session.finish(may_compile=False)
-        with self._session.lock:
-            self._session.postponed.compute_all()
+        self._session.compute_postponed()
 
 
 def _has_weights(module: torch.nn.Module) -> bool:
