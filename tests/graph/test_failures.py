@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import torchweft as weft
+from torchweft.ir import stages
 from torchweft.schedule import bufferise
 
 
@@ -34,7 +35,7 @@ def step(x):
 
 @pytest.mark.parametrize("door", ["backend", "step"])
 def test_a_failure_names_its_node_and_its_script_repeats_it(door, monkeypatch, tmp_path):
-    def broken(self, stage):
+    def broken(out, stage):
         raise ZeroDivisionError("planted")
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -42,7 +43,7 @@ def test_a_failure_names_its_node_and_its_script_repeats_it(door, monkeypatch, t
     if door == "step":  # Without `fullgraph`, the operator would cut it into parts too small.
         compiled = weft.compile_step(step, fullgraph=True)
     with monkeypatch.context() as planted:
-        planted.setattr(bufferise._Bufferiser, "_scan", broken)
+        planted.setattr(bufferise, "_RULES", {**bufferise._RULES, stages.Cumulative: broken})
         with pytest.raises(Exception, match="fault in Weft") as failure:
             for _ in range(2):
                 compiled(torch.randn(6, 4, requires_grad=True))

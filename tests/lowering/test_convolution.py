@@ -176,6 +176,7 @@ def test_bfloat16_convolutions_round_once():
     torch.testing.assert_close(found, F.conv2d(x.double(), w.double(), b.double()).bfloat16())
 
 
+@pytest.mark.long
 def test_windows_of_any_size_share_one_compilation():
     def cases(n, h, w):
         return [

@@ -11,7 +11,7 @@ from widths import WIDTHS, at_width
 
 import torchweft
 from torchweft.ir.microkernels import Blocking
-from torchweft.schedule import bufferise
+from torchweft.schedule import microkernels
 
 COMPILERS = [name for name in ("gcc", "clang") if shutil.which(name)]
 
@@ -81,7 +81,7 @@ def test_every_family_at_every_width(compiler, bits, monkeypatch):
 
 @pytest.mark.parametrize("blocking", Blocking, ids=lambda blocking: blocking.name)
 def test_every_blocking_of_a_product(blocking, threads, monkeypatch):
-    monkeypatch.setattr(bufferise, "choose_blocking", lambda *_: blocking)
+    monkeypatch.setattr(microkernels, "choose_blocking", lambda *_: blocking)
 
     def scores(x, weight, bias):
         return (x.t() @ weight + bias).softmax(1) * 787

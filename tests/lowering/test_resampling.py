@@ -73,6 +73,7 @@ def test_what_pytorch_traces_by_other_formulas_agrees_at_infinities_and_nan(dyna
     assert all(name.startswith("aten.multi") for name in report.fallbacks), report.fallbacks
 
 
+@pytest.mark.long
 def test_resizing_to_varying_sizes_compiles_once_and_leaves_at_most_itself_to_pytorch():
     def resize(x, like, **how):
         return F.interpolate(x, like.shape, **how).tanh()

@@ -76,6 +76,7 @@ def test_only_products_and_attention_reserve_a_workspace(two_ice_lake_cores):
     assert caches_in_the_arena(lambda x: F.scaled_dot_product_attention(x, x, x)) == 2 * 3
 
 
+@pytest.mark.long
 def test_a_memory_budget_shrinks_the_arena_and_changes_no_result(two_ice_lake_cores):
     def train(**options):
         torch.manual_seed(0)

@@ -399,6 +399,7 @@ def test_arguments_and_results_keep_their_structure(tmp_path):
         loaded(theirs, "sum")
 
 
+@pytest.mark.long
 def test_it_is_saved_as_it_was_last_called_or_for_the_arguments_given(classifier):
     classifier.step(*tokens())
     classifier.step(*tokens(3))

@@ -15,7 +15,9 @@ WORKLOADS = "pointwise mlp gru pinn gnn gpt2 gpt2_124m llama bert resnet".split(
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the race itself runs these kernels")
 @pytest.mark.parametrize(
-    "chosen", [["mlp"], pytest.param([], marks=pytest.mark.cubins)], ids=["mlp", "all"]
+    "chosen",
+    [pytest.param(["mlp"], marks=pytest.mark.long), pytest.param([], marks=pytest.mark.cubins)],
+    ids=["mlp", "all"],
 )
 def test_kernels_compile_to_cubins(chosen, tmp_path):
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_STORE_BINARY_ONLY": "1"}
