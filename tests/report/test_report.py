@@ -326,7 +326,8 @@ def test_the_page_links_a_line_to_its_kernels_and_their_code(tmp_path):
     assert [name for tag, name in rows if "hidden" not in tag] == [k.name for k in made]
     assert unescape(re.search(r'id="listing">(.*?)</pre>', document, re.S)[1]) == made[0].source
     assert "<title>Weft report</title>" in document
-    assert "# after lower" in re.search(r"</nav>\s*<pre.*", browse(page, "stage-0-3"))[0]
+    stage = re.search(r'href="#(stage-0-\d+)">lower ', text)[1]
+    assert "# after lower" in re.search(r"</nav>\s*<pre.*", browse(page, stage))[0]
 
 
 def test_the_page_takes_a_real_profile(tmp_path):
