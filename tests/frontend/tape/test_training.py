@@ -58,6 +58,20 @@ def test_two_optimizers_and_a_teacher():
     assert compare_training(loop).compilations == 3
 
 
+def test_an_evaluation_is_not_compiled_although_every_step_has_a_teacher():
+    def loop():
+        teacher, net = small_net(), small_net()
+        optimizer = optim.SGD(net.parameters(), 0.1)
+        for x in torch.randn(6, 5, 3):
+            with torch.no_grad():
+                wanted = teacher(x)
+            learn(optimizer, (net(x) - wanted).square().mean())
+        with torch.no_grad():
+            return [net(x).sum().item() for x in torch.randn(5, 7, 3)], net.state_dict()
+
+    assert compare_training(loop).compilations == 2
+
+
 def test_lengths_vary_and_a_read_of_the_batch_costs_no_cut():
     def loop():
         net, counts = nn.Sequential(nn.Embedding(9, 3), small_net()), []

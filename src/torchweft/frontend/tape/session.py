@@ -150,10 +150,10 @@ class Session(Cutter, TorchFunctionMode):
             may_begin = func not in functions.DETACHES
         else:
             moves = func in functions.MOVES_STATE or functions.written_by(func, args, kwargs)
-            may_begin = not moves and self.wants_inference()
+            may_begin = not moves and self.wants_inference(func, args)
         return may_begin and os.getpid() == self._process
 
-    def wants_inference(self) -> bool:
+    def wants_inference(self, func: Any, args: Args) -> bool:
         """Whether to defer the use of a weight without gradients that is about to be made."""
         return True
 

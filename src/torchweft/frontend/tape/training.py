@@ -9,9 +9,11 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
+from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -25,7 +27,7 @@ from torchweft.frontend.tape.modes import GRAD
 from torchweft.frontend.tape.operands import History, Kind, slots_in
 from torchweft.frontend.tape.overrides import OptimizerOverride
 from torchweft.frontend.tape.precision import autocasting
-from torchweft.frontend.tape.session import Session
+from torchweft.frontend.tape.session import Args, Session
 
 
 class _LoopSession(Session):
@@ -36,15 +38,16 @@ class _LoopSession(Session):
     def __init__(self, options: Options, tape_options: TapeOptions) -> None:
         super().__init__(options, tape_options, HANDLERS)
         self._accumulates = False
-        self._has_inferred = False
-        self._infers_after: dict[int, bool] = {}
-        """By optimizer, whether the step that last came after its own made such a use."""
+        self._inferences: set[Hashable] = set()
+        """The uses of weights without gradients in this step that could have begun a tape."""
+        self._inferences_after: dict[int, set[Hashable]] = {}
+        """By optimizer, those of the step that last came after its own."""
         self._optimizer = 0
 
-    def wants_inference(self) -> bool:
+    def wants_inference(self, func: Any, args: Args) -> bool:
         """A teacher is part of every step. An evaluation is too short to repay its compilation."""
-        self._has_inferred = True
-        return self._infers_after.get(self._optimizer, False)
+        self._inferences.add(use := (func, *(id(x) for x in args if isinstance(x, Parameter))))
+        return use in self._inferences_after.get(self._optimizer, ())
 
     def after_backward(self, accumulates: bool) -> None:
         """Cut here, every batch of an accumulation is the same program."""
@@ -53,8 +56,8 @@ class _LoopSession(Session):
             self.cut(None)
 
     def after_update(self, optimizer: Optimizer) -> None:
-        self._infers_after[self._optimizer] = self._has_inferred
-        self._optimizer, self._has_inferred = id(optimizer), False
+        self._inferences_after[self._optimizer] = self._inferences
+        self._optimizer, self._inferences = id(optimizer), set()
         try:
             self.finish()
             self.judge_step(id(optimizer))
@@ -92,7 +95,7 @@ class _LoopSession(Session):
     def _repeats(key: Key, first: Entry) -> bool:
         """Whether the call uses the tape's first weights as the tape's first call did."""
         pairs = zip(first.inputs, first.kinds, strict=True)
-        weights = {slot for slot, kind in pairs if issubclass(kind.cls, torch.nn.Parameter)}
+        weights = {slot for slot, kind in pairs if issubclass(kind.cls, Parameter)}
         return key[0] == first.func and bool(weights) and weights.issubset(slots_in(key[2]))
 
 
