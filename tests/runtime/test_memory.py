@@ -59,6 +59,14 @@ def test_the_pool_reuses_a_block_and_does_not_grow_with_new_sizes():
     assert sum(map(len, memory._blocks.values())) <= 2
 
 
+def test_saved_activations_of_varying_size_share_one_block():
+    memory = Memory()
+    address = memory.bytes(2 * SIZE).data_ptr()
+    assert {memory.bytes(SIZE + extra).data_ptr() for extra in range(9)} == {address}
+    held = memory.bytes(SIZE)
+    assert held.shape == (SIZE,) and memory.bytes(SIZE).data_ptr() != held.data_ptr()
+
+
 def test_a_block_that_its_user_shrank_is_not_reused():
     memory = Memory()
     take(memory).untyped_storage().resize_(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import insort
+from bisect import bisect_left, insort
 from collections.abc import Callable, Sequence
 
 from torchweft.ir.dependences import live_ranges
@@ -30,8 +30,9 @@ class Lifetimes:
         sizes: dict[int, int] = {}
         gaps = _Gaps()
         for born, dead in zip(self._born, self._dead, strict=True):
-            sizes.update((buffer, max(aligned(bytes_of(buffer)), ALIGNMENT)) for buffer in born)
-            for buffer in sorted(born, key=lambda buffer: -sizes[buffer]):
+            for buffer in born:
+                sizes[buffer] = aligned(bytes_of(buffer)) or ALIGNMENT
+            for buffer in sorted(born, key=sizes.__getitem__, reverse=True):
                 offsets[buffer] = gaps.take(sizes[buffer])
             for buffer in dead:
                 gaps.release(offsets[buffer], sizes[buffer])
@@ -41,25 +42,37 @@ class Lifetimes:
 class _Gaps:
     def __init__(self) -> None:
         self.end = 0
-        self._free: list[tuple[int, int]] = []
+        self._by_size: list[tuple[int, int]] = []
+        """The length and the start of each, in order."""
+        self._stops: dict[int, int] = {}
+        self._starts: dict[int, int] = {}
 
     def take(self, size: int) -> int:
-        fitting = [gap for gap in self._free if gap[1] - gap[0] >= size]
-        if not fitting:
-            start = (
-                self._free.pop()[0] if self._free and self._free[-1][1] == self.end else self.end
-            )
+        place = bisect_left(self._by_size, (size,))
+        if place == len(self._by_size):
+            start = self._starts.get(self.end, self.end)
+            if start < self.end:
+                self._remove(start)
             self.end = start + size
             return start
-        start, stop = min(fitting, key=lambda gap: gap[1] - gap[0])
-        self._free.remove((start, stop))
-        if start + size < stop:
-            insort(self._free, (start + size, stop))
+        start = self._by_size[place][1]
+        if start + size < (stop := self._remove(start)):
+            self._add(start + size, stop)
         return start
 
     def release(self, start: int, size: int) -> None:
         stop = start + size
-        for gap in [gap for gap in self._free if gap[1] == start or gap[0] == stop]:
-            self._free.remove(gap)
-            start, stop = min(start, gap[0]), max(stop, gap[1])
-        insort(self._free, (start, stop))
+        if stop in self._stops:
+            stop = self._remove(stop)
+        if start in self._starts:
+            self._remove(start := self._starts[start])
+        self._add(start, stop)
+
+    def _add(self, start: int, stop: int) -> None:
+        self._stops[start], self._starts[stop] = stop, start
+        insort(self._by_size, (stop - start, start))
+
+    def _remove(self, start: int) -> int:
+        stop = self._stops.pop(start)
+        del self._starts[stop], self._by_size[bisect_left(self._by_size, (stop - start, start))]
+        return stop

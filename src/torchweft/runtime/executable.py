@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchweft.core.records import RECENT_RUNS, Span
@@ -76,7 +75,7 @@ class Executable:
         frame: Frame = [*inputs, *self._spare, activations, None, addresses, None]
         if self.plan.activations_out:
             size = self._saved_bytes(values)
-            frame[ACTIVATIONS_OUT] = process_memory().tensor((size,), (1,), torch.uint8, size)
+            frame[ACTIVATIONS_OUT] = process_memory().bytes(size)
         for action in self._actions:
             action(frame, values)
         return [read(frame, values) for read in self._outputs], frame[ACTIVATIONS_OUT]

@@ -17,6 +17,7 @@ from torchweft.compat.private import empty_strided_cpu, storage_use_count
 _SMALLEST_POOLED_BYTES = 128 * 1024
 # Idle blocks are let go once the pool is this much larger than the most that was ever in use.
 _SLACK = 1.25
+_MOST_EXCESS = 4
 
 
 def _is_idle(blocks: list[UntypedStorage], n: int) -> bool:
@@ -51,6 +52,17 @@ class Memory:
         with self._lock:
             block = self._reused(size) or self._fresh(size)
             return empty_strided_cpu((0,), (1,), dtype).set_(block, 0, shape, strides)
+
+    def bytes(self, size: int) -> Tensor:
+        """For Weft's own use, so a larger block will do. Batches of many lengths then share one."""
+        with self._lock:
+            idle = (
+                length
+                for length, blocks in self._blocks.items()
+                if size <= length <= _MOST_EXCESS * size
+                and any(_is_idle(blocks, n) for n in range(len(blocks)))
+            )
+            return self.tensor((size,), (1,), torch.uint8, min(idle, default=size))
 
     def _reused(self, size: int) -> UntypedStorage | None:
         blocks = self._blocks.get(size, [])

@@ -45,7 +45,7 @@ def units_of(assembly: Assembly, plan: Plan) -> tuple[dict[str, str], dict[str, 
         check=assembly.check,
         stages=assembly.stages,
         segments=assembly.segments,
-        nests=dict.fromkeys(step[0] for x in assembly.segments for step in x.tables.steps),
+        nests=dict.fromkeys(name for x in assembly.segments for name in x.tables.functions),
     )
     own = {f"kernels{n}": unit for n, unit in enumerate(kernels)} | {"stages": stages}
     return own, {f"routines{n}": unit + "\n" for n, unit in enumerate(routines)}

@@ -4,6 +4,7 @@ import ctypes
 from array import array
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 
 import torchweft as weft
@@ -23,9 +24,10 @@ def test_a_task_without_rows_only_starts_its_partial_results(monkeypatch):
     calls = []
     nests = {name: Nest(lambda *_, name=name: calls.append(name)) for name in ("sum", "partial")}
     tiling = Tiling(1, 1, task_rows=1, tile_rows=1, tile_columns=1, row_tasks=2, threads=1)
-    steps = [("sum", 1, 0, 1, 0, 0), ("partial", 1, 1, 1, 0, 0)]
+    steps = [(0, 1, 0, 1, 0, 0), (1, 1, 1, 1, 0, 0)]
     arguments = [(ARENA, 64, 0, per_task, 0, 0, 0) for per_task in (0, 8)]
-    tables = Tables((1, 0, 0), [(*tiling, 0, len(steps), 1, 1)], steps, arguments, 128)
+    kernels = [(*tiling, 0, len(steps), 1, 1)]
+    tables = Tables((1, 0, 0), [*nests], *map(np.array, (kernels, steps, arguments)), 128)
     native, arena = launch.NativeTables(tables, SimpleNamespace(**nests)), torch.zeros(32)
     bases = array("q", [0] * ARENA + [arena.data_ptr()])
     assert runs[0](native.address, bases.tobytes(), 0, 1) == 0

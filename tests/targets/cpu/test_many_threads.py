@@ -12,8 +12,8 @@ from torchweft.targets.cpu import launch
 @pytest.fixture
 def tables(monkeypatch):
     """Those that are made, while PyTorch has 16 threads."""
-    made, make, threads = [], launch.make_tables, torch.get_num_threads()
-    monkeypatch.setattr(launch, "make_tables", lambda *x: made.append(make(*x)) or made[-1])
+    made, make, threads = [], launch.NativeTables, torch.get_num_threads()
+    monkeypatch.setattr(launch, "NativeTables", lambda x, y: made.append(x) or make(x, y))
     torch.set_num_threads(16)
     yield made
     torch.set_num_threads(threads)

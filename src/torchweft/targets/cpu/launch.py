@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import functools
-import itertools
 import struct
 from array import array
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from torchweft.compat import private
 from torchweft.core.symbolic import Values
@@ -18,20 +18,17 @@ from torchweft.runtime import openmp
 from torchweft.runtime.frame import INPUT_ADDRESSES, Frame, Loader, SizeOf, per_sizes, scalar_format
 from torchweft.runtime.memory import process_memory
 from torchweft.targets.cpu import library as libraries
-from torchweft.targets.cpu.tables import ARENA, SCALARS, Place, Tables, buffers_of, make_tables
+from torchweft.targets.cpu.tables import ARENA, SCALARS, Place, TableMaker, Tables, buffers_of
 
 
 class NativeTables:
     """Tables in memory, as `weft_run` takes them."""
 
     def __init__(self, tables: Tables, library: ctypes.CDLL) -> None:
-        address = functools.cache(lambda name: openmp.address_of(getattr(library, name)))
-        steps = [(address(name), *numbers) for name, *numbers in tables.steps]
-        self._arrays = [
-            array("q", itertools.chain.from_iterable(rows))
-            for rows in (tables.kernels, steps, tables.arguments)
-        ]
-        starts = (table.buffer_info()[0] for table in self._arrays)
+        addresses = np.array([openmp.address_of(getattr(library, x)) for x in tables.functions])
+        steps = np.column_stack((addresses[tables.steps[:, 0]], tables.steps[:, 1:]))
+        self._arrays = [*map(np.ascontiguousarray, (tables.kernels, steps, tables.arguments))]
+        starts = (table.ctypes.data for table in self._arrays)
         self._head = array("q", (*openmp.entry_points(), *tables.head, *starts))
         self.address, self.arena_bytes = self._head.buffer_info()[0], tables.arena_bytes
 
@@ -65,14 +62,17 @@ class SegmentAction:
         first_scalar, kinds = ARENA + 1 + len(bases), scalar_format(plan, scalars)
         self._pack = struct.Struct(f"{ARENA * 8}x{first_scalar - ARENA}q{kinds}").pack
 
+        fixed: dict[int, Place] = {n: (bases[n], 0) for n in used if n in bases}
+        fixed |= {n: (SCALARS, 8 * at) for at, n in enumerate(scalars, first_scalar)}
+        make_tables = TableMaker(segment, plan.buffers, {*fixed, *loader.packed_in})
+
         def tables(size: SizeOf) -> NativeTables:
-            places: dict[int, Place] = {n: (bases[n], 0) for n in used if n in bases}
-            places |= {n: (SCALARS, 8 * at) for at, n in enumerate(scalars, first_scalar)}
+            places = fixed.copy()
             for slot in packs:
                 packed = loader.activations[slot]
                 offsets = zip(packed, loader.offsets(packed, size), strict=False)
                 places |= {n: (bases[slot], offset) for n, offset in offsets}
-            return NativeTables(make_tables(segment, plan.buffers, places, size), library)
+            return NativeTables(make_tables(places, size), library)
 
         self._tables = per_sizes(tables)
 
