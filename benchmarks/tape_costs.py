@@ -35,8 +35,8 @@ def timer(step, batches, calls, warm_up=6):
     return seconds
 
 
-def loop_body(name, skips_bad_batches=False):
-    workload, batches = build("workloads", name)
+def loop_body(name, skips_bad_batches=False, suite="workloads"):
+    workload, batches = build(suite, name)
     model = workload.model
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
@@ -75,6 +75,18 @@ def found_steps(name):
     return statistics.median(ratios)
 
 
+def no_padding():
+    """A step that was compiled to skip padding, on batches that have none."""
+
+    def make(skip_rows):
+        parts, batches = loop_body("embedder", suite="real_workloads")
+        step = torchweft.compile_step(*parts, skip_rows=skip_rows)
+        timer(step, batches, 0)
+        return timer(step, [(ids, torch.ones_like(mask)) for ids, mask in batches], 3)
+
+    return ratio(make(skip_rows=True), make(skip_rows=False))
+
+
 def paths_that_never_repeat():
     def make(wrap):
         layers, choices = nn.ModuleList(nn.Linear(64, 64) for _ in range(4)), random.Random(0)
@@ -107,6 +119,7 @@ def main(*names):
     for name in names or ["gpt2"]:
         print(f"{name} with a cut before its backward, against none: {a_cut(name):.2f}")
         print(f"{name} under training(), against compile_step: {found_steps(name):.2f}")
+    print(f"no padding, against skip_rows=False: {no_padding():.2f}")
     print(f"paths that never repeat, against eager: {paths_that_never_repeat():.2f}")
     print(f"no training under training(), against eager: {no_training():.2f}")
 
