@@ -99,6 +99,11 @@ def test_padding_is_skipped_through_attention():
     assert all("%" in line for line in report.skipped_rows)
 
 
+def test_a_softmax_of_shifted_logits_has_a_list_of_its_own():
+    report = check_model(Model([], ["log_probabilities"], seed=1), [(3, 6)])
+    assert {line.split()[-5] for line in report.skipped_rows} == {"18", "15"}
+
+
 @pytest.mark.long
 def test_a_nan_that_skipping_makes_reaches_no_gradient():
     assert check_model(Model(["by_column"], ["pooled"])).skipped_rows

@@ -90,6 +90,7 @@ disable_functions = torch._C.DisableTorchFunction
 disable_subclass_functions = torch._C.DisableTorchFunctionSubclass
 push_function_mode = torch._C._push_on_torch_function_stack
 forbid_data_access = torch._C._set_throw_on_mutable_data_ptr
+is_view = torch.Tensor._is_view
 make_shell = torch.Tensor._make_wrapper_subclass
 lazy_clone = torch._lazy_clone
 swap_contents = torch._C._swap_tensor_impl

@@ -1,4 +1,8 @@
-"""Functions that PyTorch's Python dispatcher, which symbolic sizes need, runs unlike eager."""
+"""Functions that are traced in Weft's own way.
+
+PyTorch's Python dispatcher, which symbolic sizes need, runs most of them unlike eager. The others
+would compile to slow code.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchweft.compat import private
 from torchweft.frontend import recurrent
-from torchweft.frontend.tracing import resampling
+from torchweft.frontend.tracing import losses, resampling
 from torchweft.frontend.tracing.steps import Scan
 from torchweft.targets.registry import Targets
 
@@ -46,6 +50,8 @@ class EagerComposites(TorchFunctionMode):
             return recurrent.stepped(recurrent.FUSED_ON_A_GPU[func], *args)
         if (resized := resampling.as_in_eager(func, args, kwargs)) is not None:
             return resized
+        if (loss := losses.by_rows(func, args, kwargs)) is not None:
+            return loss
         if func in _KEPT_WHOLE:
             with private.no_python_dispatcher():
                 return func(*args, **kwargs)

@@ -7,8 +7,10 @@ Each mask that spares enough arithmetic becomes a list of rows, whose length is 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
+import torch
 from torch.fx import Graph, Node
 
 from torchweft.core.devices import HOST
@@ -28,6 +30,8 @@ from torchweft.lowering.sizes import Sizes
 LEAST_MULTIPLY_ADDS = 1 << 27
 # A narrower product is bound by memory, and gathering its rows would cost as much as it does.
 LEAST_WIDTH = 64
+# The multiply-adds that take as long as one logit of a loss, forward and backward.
+_PER_LOGIT = 64
 
 
 def skip_rows(graph: Graph, options: Options, sizes: Sizes, machines: Machines) -> Graph:
@@ -37,16 +41,16 @@ def skip_rows(graph: Graph, options: Options, sizes: Sizes, machines: Machines) 
         return graph
     graph = simplify(graph)
     analysis = Analysis(graph, sizes)
-    products: dict[Rows | None, list[Node]] = defaultdict(list)
+    costly: dict[Rows | None, list[Node]] = defaultdict(list)
     for node in graph.nodes:
         if node in analysis.signatures and _work(node, sizes):
-            products[analysis.signatures[node].rows(analysis.active(node))].append(node)
-    for remark, nodes in obstacles(graph, analysis, products.pop(None, [])).items():
+            costly[analysis.signatures[node].rows(analysis.active(node))].append(node)
+    for remark, nodes in obstacles(graph, analysis, costly.pop(None, [])).items():
         if sum(_work(node, sizes) for node in nodes) >= least:
             nodes[0].meta["obstacle"] = remark
     chosen = {
         rows: max(nodes, key=lambda node: _work(node, sizes))
-        for rows, nodes in products.items()
+        for rows, nodes in costly.items()
         if rows and sum(_work(node, sizes) for node in nodes) >= least
     }
     return simplify(Compaction(analysis, sizes).run(graph, chosen)) if chosen else graph
@@ -63,6 +67,10 @@ def _is_supported(graph: Graph) -> bool:
 
 
 def _work(node: Node, sizes: Sizes) -> int:
+    """In multiply-adds, for the operators that are worth a list of their own."""
+    if node.target is torch.ops.aten._log_softmax.default:
+        *rows, width = (1, *map(sizes.hint, node.meta["type"].shape))
+        return math.prod(rows) * width * _PER_LOGIT if width >= LEAST_WIDTH else 0
     if node.target not in PRODUCTS:
         return 0
     left, right = (x.meta["type"].shape for x in operands_of(node)[-2:])
