@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from against_eager import Together, check, compare, gradients, leaf
+from against_eager import Together, calls, check, compare, gradients, leaf
 from torch.nn import functional as F
 
 import torchweft
@@ -197,6 +197,22 @@ def with_ties(*shape):
     x = torch.randint(-2, 2, shape).float()
     x.view(-1)[::11], x.view(-1)[3::7] = math.nan, -math.inf
     return x.requires_grad_()
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_a_window_larger_than_its_input_visits_only_the_input(dynamic):
+    def pool(x):
+        means = [F.avg_pool2d(x, (900, 2), None, (pad, 1), True, pad == 2) for pad in (0, 1, 2)]
+        return means, F.max_pool2d(x, 900, 900, 1, ceil_mode=True, return_indices=True)
+
+    sizes = [(3, 4), (5, 3), (901, 3)] if dynamic else [(3, 4)]
+    report = compare(
+        calls(pool, *(lambda size=size: [leaf(2, 3, *size)] for size in sizes)), dynamic=dynamic
+    )
+    assert not report.fallbacks
+    compiled = torchweft.compile(pool)
+    compiled(torch.randn(2, 3, 3, 4))
+    assert "< 900" not in str(torchweft.last_traces(compiled)[-2])
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
-from torchweft.ir.index import Index, Shape
+from torchweft.ir.index import Index, Shape, Size
 from torchweft.lowering.builder import Builder, Declined, Rules, write
 from torchweft.lowering.values import Value, lazy
 from torchweft.lowering.views import zeros
@@ -25,6 +26,17 @@ RULES = Rules()
 def _windows(rank: int, x: Shape, y: Shape, taps: Any, strides: Any, *rest: Any) -> Windows:
     settings = (per_dim(setting, rank) for setting in (strides or taps, *rest))
     return Windows(x[-rank:], y[-rank:], tuple(per_dim(taps, rank)), *settings)
+
+
+def _trimmed(b: Builder, windows: Windows) -> Windows:
+    """Without the taps that lie past the end in every window. Some models pool globally so."""
+
+    def used(taps: Size, extent: Size, pad: Size, gap: int) -> Size:
+        passes_the_end = gap == 1 and ix.hint(extent + pad) < ix.hint(taps)
+        return extent + pad if passes_the_end and b.is_at_most(extent + pad, taps) else taps
+
+    settings = windows.taps, windows.extents, windows.padding, windows.dilation
+    return replace(windows, taps=tuple(map(used, *settings)))
 
 
 def _batched(x: Value, rank: int) -> Value:
@@ -67,7 +79,7 @@ def _divisors(windows: Windows, dtype: DType, counts_padding: bool, override: in
 
 def _average(rank: int, b: Builder, x: Value, *settings: Any) -> Value:
     windows, x = _windows(rank, x.shape, b.out.shape, *settings[:3], 1), _batched(x, rank)
-    total = b.reduce("add", windows.gather(x, 0), _tap_dims(rank))
+    total = b.reduce("add", _trimmed(b, windows).gather(x, 0), _tap_dims(rank))
     divisors, dtype = _divisors(windows, x.dtype, *settings[4:]), b.out.dtype
     return _pooled(b.each(lambda s, n: (s / n).to(dtype), total, divisors), windows, b.out.shape)
 
@@ -77,12 +89,13 @@ def _average_backward(rank: int, b: Builder, grad: Value, x: Value, *settings: A
     outer, channels = grad.shape[:-1], grad.shape[-1]
     divisors = _divisors(windows, grad.dtype, *settings[4:])
     shares = lazy(Expr.__truediv__, grad.reshape((*outer, *[1] * rank, channels)), divisors)
+    windows = _trimmed(b, windows)
     total = windows.scatter(b, shares.expand((*outer, *windows.taps, channels)))
     return channels_first(total).to(x.dtype).reshape(x.shape)
 
 
 def _maximum(rank: int, b: Builder, x: Value, *settings: Any) -> tuple[Value, Value]:
-    windows = _windows(rank, x.shape, b.out.shape, *settings[:4])
+    windows = _trimmed(b, _windows(rank, x.shape, b.out.shape, *settings[:4]))
     seen = windows.gather(_batched(x, rank), -math.inf)
     best = b.reduce("max", seen, _tap_dims(rank))
     area, strides = ix.product(windows.extents), ix.dense_strides(windows.extents)
