@@ -78,6 +78,14 @@ def test_bufferise_inlines_a_map_unless_a_broadcast_would_repeat_costly_work():
     assert_text(found["remove_copies"], expected)
 
 
+def test_bufferise_stores_a_gather_that_a_broadcast_would_repeat():
+    def biased(scores, table, distances):
+        return scores + table[distances.long()]
+
+    nests = texts(biased, (8, 5, 5), (9,), (5, 5))["remove_copies"].split("    for ")[1:]
+    assert [("indirect" in nest, "x0[" in nest) for nest in nests] == [(True, False), (False, True)]
+
+
 def test_the_nests_of_a_row_fuse_then_merge_and_their_buffers_become_scratch():
     found = texts(lambda x: (e := x.exp()) / e.sum(1, True), (512, 64))
     fused = """

@@ -11,6 +11,7 @@ from torchweft.ir.machine import Machine, operations
 from torchweft.ir.stages import Call, Map, Materialised, Read, Stage, TensorProgram, Update
 
 _LARGEST_INLINED = 64
+_GATHER_OF_ROWS, _GATHER_OF_ELEMENTS = 1, 8
 
 
 @dataclass
@@ -94,5 +95,15 @@ def should_inline(stage: Map, body: ex.Expr, demand: Demand, machine: Machine) -
         for node in nodes
         if isinstance(node, ex.Load) and 2 * ix.hint(node.buffer.size) > count
     }
-    extra = operations(nodes) + machine.recompute_allowance * max(len(streams) - 1, 0)
+    extra = operations(nodes) + sum(_gathering(node, stage) for node in nodes)
+    extra += machine.recompute_allowance * max(len(streams) - 1, 0)
     return (demand.evaluations / count - 1) * extra < machine.recompute_allowance
+
+
+def _gathering(node: ex.Expr, stage: Map) -> int:
+    """The instructions that it takes to follow indices that are data."""
+    if not isinstance(node, ex.Load) or not (places := ex.indirects(node.indices)):
+        return 0
+    indices = (index for read in ex.walk(*(x.value for x in places)) for index in read.indices)
+    loops = {a.position for index in indices for a in ix.atoms(index) if isinstance(a, ix.Axis)}
+    return _GATHER_OF_ELEMENTS if len(stage.shape) - 1 in loops else _GATHER_OF_ROWS
