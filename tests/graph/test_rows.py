@@ -99,6 +99,16 @@ def test_padding_is_skipped_through_attention():
     assert all("%" in line for line in report.skipped_rows)
 
 
+def test_the_label_of_a_whole_example_makes_no_list_of_its_tokens(layer):
+    def step(x, labels):
+        F.cross_entropy(layer(x).mean(1), labels).backward()
+
+    step = torchweft.compile_step(step)
+    for _ in range(3):
+        step(torch.randn(4, 16, WIDTH, dtype=torch.float64), torch.arange(4))
+    assert remarks(step) == ["0% of 4 in the last step"]  # The loss's own rows.
+
+
 def test_a_softmax_of_shifted_logits_has_a_list_of_its_own():
     report = check_model(Model([], ["log_probabilities"], seed=1), [(3, 6)])
     assert {line.split()[-5] for line in report.skipped_rows} == {"18", "15"}

@@ -18,6 +18,7 @@ from torchweft.ir.index import Axis, Index, Shape, Size
 Coordinates = Sequence["Index | None"]
 """None stands for every position along its dimension."""
 _MOST_TERMS = 16
+_MANY_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -90,12 +91,6 @@ class Mask:
     def depends_on_data(self) -> bool:
         return any(not isinstance(bit.source, Window) for term in self.terms for bit in term)
 
-    @property
-    def least_share(self) -> float:
-        """Roughly, the share of the elements that it holds whatever the data are."""
-        fixed = (term for term in self.terms if all(isinstance(b.source, Window) for b in term))
-        return sum(min([1.0, *(bit.source.share for bit in term)]) for term in fixed)
-
 
 def _is_certain(bit: Bit) -> bool:
     return isinstance(bit.source, Window) and ix.is_within(bit.index, bit.source.length)
@@ -116,6 +111,18 @@ class Rows(NamedTuple):
         total = ix.product(shape := extents[loops.start : loops.stop])
         places = dict(zip(loops, ix.unravel(ix.axes([total])[0], shape), strict=True))
         return cls(total, steps.at([*map(places.get, range(len(extents)))]))
+
+    @property
+    def least_share(self) -> float:
+        """Roughly, the share of the rows that it holds in any likely batch."""
+        return sum(min([1.0, *map(self._least_share_of, term)]) for term in self.mask.terms)
+
+    def _least_share_of(self, bit: Bit) -> float:
+        if isinstance(bit.source, Window):
+            return bit.source.share
+        # A bit for many rows is an example's label or weight, and a batch seldom has one to ignore.
+        first, last = ix.bounds(bit.index) or (0, self.total)
+        return float(ix.hint(last - first + 1) * _MANY_ROWS <= ix.hint(self.total))
 
     def steps(self, extents: Shape, loops: range) -> Mask:
         shape = extents[loops.start : loops.stop]

@@ -118,7 +118,7 @@ class Signature:
     def _sparse(self, steps: Mask) -> Iterator[tuple[Rows, range]]:
         for loops in self.row_loops:
             rows = self.rows_along(loops, steps)
-            if rows.mask.dims and rows.mask.least_share <= 1 / 2:
+            if rows.mask.dims and rows.least_share <= 1 / 2:
                 yield rows, loops
 
 
