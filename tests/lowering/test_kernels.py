@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from against_eager import Together, check, leaf
+from against_eager import Together, assert_raises_like_eager, check, leaf
 from torch.nn import functional as F
 from widths import WIDTHS, at_width
 
@@ -104,6 +104,37 @@ def test_split_reductions(threads):
     ]
     loops = checked_loops(cases)
     assert torch.get_num_threads() == 1 or "_parts[" in loops
+
+
+def test_a_scatter_of_one_element_in_each_line():
+    def put(x, ids, values):
+        return x.scatter(1, ids, values), x.scatter_add(1, ids, values), x.scatter(1, ids, 1)
+
+    def whole(*shape, dtype):
+        return torch.randint(3, shape).to(dtype)
+
+    ids = torch.randint(19, (5, 1, 3))
+    cases = [
+        (put, leaf(5, 19, 3), ids, leaf(5, 1, 3)),
+        (put, leaf(5, 19), ids[..., 0], leaf(5, 1)),
+        *(
+            (put, whole(5, 19, 3, dtype=dtype), ids, whole(6, 2, 4, dtype=dtype))
+            for dtype in (torch.bool, torch.uint8, torch.bfloat16)
+        ),
+        (lambda x: (x.max(0), x.min(1), x.gather(2, x.argmax(2, True))), leaf(5, 19, 3)),
+    ]
+    check(cases)
+    for bad in (-1, 19):
+        args = torch.randn(5, 19, 3), ids.index_fill(0, torch.tensor(4), bad), torch.randn(5, 1, 3)
+        assert_raises_like_eager(torchweft.compile(put), put, *args)
+
+
+def test_weight_norm():
+    cases = [
+        (partial(torch._weight_norm, dim=0), leaf(5, 3, 7), leaf(5, 1, 1)),
+        (partial(torch._weight_norm, dim=2), leaf(5, 3, 7), leaf(1, 1, 7)),
+    ]
+    check(cases)
 
 
 def test_scatters(threads):

@@ -124,6 +124,17 @@ def _fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a <= b) | b.isnan(), a, b)
 
 
+@_OURS(aten._weight_norm_interface_backward.default)
+def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [other for other in range(v.dim()) if other != dim]
+    if not others or dim not in (0, v.dim() - 1):
+        return NotImplemented
+    along = (_widened(grad) * v).sum(others, keepdim=True)
+    gain, norms = _widened(g).view_as(along), norms.view_as(along)
+    grad_v = gain / norms * (grad - v * (along / norms.square()))
+    return grad_v.to(v.dtype), (along / norms).view_as(g).to(g.dtype)
+
+
 @_OURS(aten.native_batch_norm)
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Any:
     """This operator writes the running statistics without saying so in its schema."""

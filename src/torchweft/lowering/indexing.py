@@ -165,10 +165,23 @@ def gather(b: Builder, x: Value, dim: int, places: Value, _: bool) -> Value:
 @RULES(aten.scatter.src, aten.scatter.value)
 def scatter(b: Builder, x: Value, dim: int, places: Value, src: Any, adds: bool = False) -> Value:
     x, places, src = _at_least_1d(x), _at_least_1d(places), _as_value(b, src, x.dtype)
-    values = src.view(places.shape, lambda *at: at[: src.rank])
-    return b.update(x, write(values, _elementwise(x, x.dim(dim), places), adds)).reshape(
-        b.out.shape
-    )
+    values, dim = src.view(places.shape, lambda *at: at[: src.rank]), x.dim(dim)
+    if places.shape == replaced(x.shape, dim, 1):
+        return _one_in_each_line(b, x, dim, places, values, adds).reshape(b.out.shape)
+    return b.update(x, write(values, _elementwise(x, dim, places), adds)).reshape(b.out.shape)
+
+
+def _one_in_each_line(
+    b: Builder, x: Value, dim: int, places: Value, values: Value, adds: bool
+) -> Value:
+    """As a comparison, which fuses. The backwards of `max` and of picking a logit are such."""
+
+    def put(old: Expr, position: Expr, place: Expr, new: Expr) -> Expr:
+        new = (old.to(x.dtype.compute) + new.to(x.dtype.compute)).to(x.dtype) if adds else new
+        return ex.select(position.eq(place.to(DType.I64)), new, old)
+
+    positions = Value(x.shape, DType.I64, lambda *at: ex.position(at[dim]))
+    return b.each(put, x, positions, checked_index(b, places, x.shape[dim], None), values)
 
 
 RULES(aten.scatter_add.default)(lambda *args: scatter(*args, adds=True))
