@@ -99,9 +99,20 @@ def test_padding_is_skipped_through_attention():
     assert all("%" in line for line in report.skipped_rows)
 
 
+def test_padding_is_skipped_through_strided_slices_of_a_row():
+    report = check_model(Model(["interleaved", "interleaved"], ["ignored_labels"]))
+    assert report.skipped_rows and all("%" in line for line in report.skipped_rows)
+
+
+@pytest.mark.long
+def test_a_strided_slice_of_the_tokens_needs_them_all():
+    check_model(Model(["interleaved", "every_other_token", "attention"], ["ignored_labels"]))
+
+
 def test_the_label_of_a_whole_example_makes_no_list_of_its_tokens(layer):
     def step(x, labels):
-        F.cross_entropy(layer(x).mean(1), labels).backward()
+        states = layer(x).cumsum(1) @ layer.weight
+        F.cross_entropy(layer(states).mean(1), labels).backward()
 
     step = torchweft.compile_step(step)
     for _ in range(3):

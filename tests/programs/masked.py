@@ -126,6 +126,10 @@ for name, function in {
     "softmax_over_sequences": lambda m, x, b: x + m.linear(x).softmax(0),
     "running_sum": lambda m, x, b: m.linear(x).cumsum(1) / 3,
     "shifted": lambda m, x, b: x + torch.cat([b["x"][:, :1], m.linear(x)[:, :-1]], 1),
+    "interleaved": lambda m, x, b: torch.stack(
+        [-(y := m.linear(x))[..., 1::2], y[..., ::2]], -1
+    ).flatten(-2),
+    "every_other_token": lambda m, x, b: x + m.linear(m.linear(x)[:, 1::2]).sum(1, keepdim=True),
     "convolution": lambda m, x, b: F.conv1d(x.mT, m.weight(WIDTH, WIDTH, 3), padding=1).mT,
     "gram": lambda m, x, b: x @ ((y := m.linear(x).flatten(0, 1)).T @ y / 99),
 }.items():

@@ -40,6 +40,15 @@ class Bit:
     def dims(self) -> set[int]:
         return {atom.position for atom in ix.atoms(self.index) if isinstance(atom, Axis)}
 
+    def tells_apart(self, rows: Size) -> bool:
+        """Whether it is data that is likely to leave out some of this many rows.
+
+        One bit for many rows is an example's label or weight, and those are seldom ignored.
+        """
+        first, last = ix.bounds(self.index) or (0, rows)
+        is_fine = ix.hint(last - first + 1) * _MANY_ROWS > ix.hint(rows)
+        return is_fine and not isinstance(self.source, Window)
+
 
 @dataclass(frozen=True)
 class Mask:
@@ -118,11 +127,9 @@ class Rows(NamedTuple):
         return sum(min([1.0, *map(self._least_share_of, term)]) for term in self.mask.terms)
 
     def _least_share_of(self, bit: Bit) -> float:
-        if isinstance(bit.source, Window):
-            return bit.source.share
-        # A bit for many rows is an example's label or weight, and a batch seldom has one to ignore.
-        first, last = ix.bounds(bit.index) or (0, self.total)
-        return float(ix.hint(last - first + 1) * _MANY_ROWS <= ix.hint(self.total))
+        if bit.tells_apart(self.total):
+            return 0
+        return bit.source.share if isinstance(bit.source, Window) else 1
 
     def steps(self, extents: Shape, loops: range) -> Mask:
         shape = extents[loops.start : loops.stop]

@@ -37,9 +37,11 @@ def obstacles(
                 masked.add(operand)
             if mask == ALL and node in causes:
                 causes[operand] = causes[node]
+    bits = {bit for mask in set(analysis.need.values()) for term in mask.terms for bit in term}
     found = defaultdict(list)
     for node in products:
-        if node in causes and not is_backward(node):
+        rows = analysis.signatures[node].extents[0]
+        if node in causes and not is_backward(node) and any(x.tells_apart(rows) for x in bits):
             found[causes[node]].append(node)
     return found
 

@@ -157,13 +157,15 @@ def _inverse(cut: Signature, terms: Sequence[Term] = _FIRST) -> Signature:
 
 @RULES(aten.slice.Tensor, aten.select.int)
 def _slice(site: Site, x: Node, dim: int, start: Any, _: Any = None, step: Any = 1) -> Signature:
-    require(step == 1)
+    if step != 1:
+        return along(site, 1, dim, _FIRST)
     return _one_window(site, site.shape(x), site.results[0], dim, start)
 
 
 @RULES(aten.slice_backward, aten.select_backward)
 def _slice_backward(site: Site, grad: Node, _: Any, dim: int, start: Any, *rest: Any) -> Signature:
-    require(not rest or rest[-1] == 1)
+    if rest and rest[-1] != 1:
+        return replace(along(site, 1, dim, _FIRST), takes_shape=True)
     cut = _one_window(site, site.results[0], site.shape(grad), dim, start)
     return replace(_inverse(cut), takes_shape=True)
 
