@@ -22,6 +22,8 @@ def convolutions(dtype=torch.float32):
         (partial(F.conv2d, groups=19, stride=2, padding=2), x(2, 19, 6, 5), x(19, 1, 3, 3)),
         (partial(F.conv2d, groups=5, padding=3, dilation=2), x(2, 5, 1, 4), x(5, 1, 1, 3), x(5)),
         (partial(F.conv2d, stride=2, padding=1), x(2, 5, 3, 3), x(1, 5, 1, 1)),
+        (partial(F.conv2d, padding=(1, 0)), x(2, 1, 6, 19), x(5, 1, 3, 19)),
+        (partial(F.conv2d, groups=17), x(2, 17, 4, 5), x(17, 1, 4, 4)),
         (partial(F.conv3d, stride=(1, 2, 3), padding=1), x(1, 2, 4, 5, 7), x(3, 2, 2, 3, 1)),
     ]
 
@@ -35,6 +37,7 @@ def transposed_convolutions():
         (partial(up2, stride=2, padding=2, groups=2), leaf(2, 6, 5, 4), leaf(6, 5, 3, 4), leaf(10)),
         (partial(up2, stride=2, output_padding=1, groups=5), leaf(1, 5, 1, 3), leaf(5, 1, 3, 3)),
         (partial(F.conv_transpose3d, stride=(2, 1, 2)), leaf(2, 3, 2, 3), leaf(2, 3, 2, 2, 1)),
+        (up2, leaf(2, 7, 1, 1), leaf(7, 5, 4, 4)),
         (partial(F.conv2d, padding="same"), leaf(3, 6, 5), leaf(4, 3, 3, 5)),
         (F.conv2d, leaf(1, 1, 3, 3), leaf(1, 1, 3, 3), leaf(1)),
     ]
@@ -199,6 +202,13 @@ def with_ties(*shape):
     return x.requires_grad_()
 
 
+def test_the_gradient_of_a_filter_as_wide_as_its_input_multiplies_no_padding():
+    conv, x = torchweft.compile(F.conv2d), leaf(2, 1, 12, 32)
+    conv(x, torch.randn(5, 1, 3, 32)).sum().backward()
+    forward = 2 * (2 * 10 * 5) * (3 * 32)
+    assert 2 * forward <= sum(k.flops for k in torchweft.explain(conv).kernels) < 3 * forward
+
+
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_a_window_larger_than_its_input_visits_only_the_input(dynamic):
     def pool(x):
@@ -231,6 +241,7 @@ def test_pooling(ceil_mode):
         (pool(F.avg_pool2d, (3, 2), (2, 3), 1, count_include_pad=False), leaf(5, 8, 6)),
         (pool(F.avg_pool2d, 2, divisor_override=3), leaf(1, 1, 5, 7)),
         (pool(F.avg_pool3d, 2, 3, 1), leaf(1, 2, 5, 4, 6)),
+        (pool(F.avg_pool2d, (7, 5), 1, (0, 2)), leaf(2, 3, 8, 21)),
         (
             lambda x: F.interpolate(F.adaptive_avg_pool2d(x, (2, 3)), scale_factor=3),
             leaf(2, 3, 4, 9),

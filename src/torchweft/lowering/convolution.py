@@ -31,6 +31,8 @@ RULES = Rules()
 _WINDOWS_PER_FILTER = 16
 # Of the taps, times the phases of the strides.
 _MOST_UNROLLED = 256
+# The reverse of a convolution that shrinks its input further would mostly multiply padding.
+_MOST_SHRINKING = 3
 
 
 def _by_group(x: Value, groups: int) -> Value:
@@ -88,7 +90,8 @@ class _Convolution:
 
     def input_gradient(self, grad: Value, weight: Value) -> Value:
         b, windows, groups = self._b, self._windows, self._groups
-        if set(windows.strides) == {1}:
+        before, after = (ix.hint(ix.product(x)) for x in (windows.extents, windows.places))
+        if set(windows.strides) == {1} and before <= _MOST_SHRINKING * after:
             return self._reversed(grad.shape[0]).forward(grad, self._flipped(weight), True)
         special, taps = self._special(weight.shape), ix.product(windows.taps)
         is_short = isinstance(taps, int) and taps * math.prod(windows.strides) <= _MOST_UNROLLED

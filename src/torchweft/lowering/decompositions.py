@@ -28,7 +28,7 @@ _FROM_PYTORCH = """
     block_diag channel_shuffle count_nonzero cudnn_batch_norm deg2rad diag_embed diagonal_copy dist
     elu elu_backward expand_copy eye frac glu glu_backward hardshrink hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh_backward heaviside huber_loss
-    huber_loss_backward isinf isneginf isposinf leaky_relu leaky_relu_backward linalg_cross
+    huber_loss_backward isinf isneginf isposinf leaky_relu leaky_relu_backward
     log_sigmoid_backward logaddexp logaddexp2 logit logsumexp mish mish_backward mse_loss
     mse_loss_backward mvlgamma nan_to_num nansum narrow_copy norm permute_copy pixel_shuffle
     pixel_unshuffle rad2deg renorm roll rot90 sinc soft_margin_loss soft_margin_loss_backward
@@ -122,6 +122,15 @@ def _fmax(a: Tensor, b: Tensor) -> Tensor:
 @_OURS(aten.fmin)
 def _fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a <= b) | b.isnan(), a, b)
+
+
+@_OURS(aten.linalg_cross.default)
+def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Any:
+    """PyTorch's own looks every element up by a tensor of indices."""
+    if a.dtype is not b.dtype or a.dtype is torch.bool:
+        return NotImplemented
+    x, y = (each.unbind(dim) for each in torch.broadcast_tensors(a, b))
+    return torch.stack([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
 
 
 @_OURS(aten._weight_norm_interface_backward.default)

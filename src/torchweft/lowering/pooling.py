@@ -86,12 +86,39 @@ def _average(rank: int, b: Builder, x: Value, *settings: Any) -> Value:
 
 def _average_backward(rank: int, b: Builder, grad: Value, x: Value, *settings: Any) -> Value:
     windows, grad = _windows(rank, x.shape, grad.shape, *settings[:3], 1), _batched(grad, rank)
-    outer, channels = grad.shape[:-1], grad.shape[-1]
-    divisors = _divisors(windows, grad.dtype, *settings[4:])
-    shares = lazy(Expr.__truediv__, grad.reshape((*outer, *[1] * rank, channels)), divisors)
-    windows = _trimmed(b, windows)
-    total = windows.scatter(b, shares.expand((*outer, *windows.taps, channels)))
+    divisors = _divisors(windows, grad.dtype, *settings[4:]).reshape((*windows.places, 1))
+    shares = _covering(windows, b.each(Expr.__truediv__, grad, divisors))
+    is_disjoint = ix.product(shares.shape[1 + rank : -1]) == 1
+    total = b.stage(shares) if is_disjoint else b.reduce("add", shares, _tap_dims(rank))
+    total = total.reshape((grad.shape[0], *windows.extents, grad.shape[-1]))
     return channels_first(total).to(x.dtype).reshape(x.shape)
+
+
+def _covering(windows: Windows, values: Value) -> Value:
+    """For each element, the values of the windows that may hold it, or zero where one does not.
+
+    Those are the nearest few windows, or all of them if there are no more than that.
+    """
+    rank, settings = windows.rank, (windows.places, windows.taps, windows.strides, windows.padding)
+    nearest = [ix.floordiv(n + step - 1, step) for n, step in zip(*settings[1:3], strict=True)]
+    counts = [min(pair, key=ix.hint) for pair in zip(windows.places, nearest, strict=True)]
+
+    def element(batch: Index, *at: Index) -> Expr:
+        chosen, tests = [], []
+        for dim, (places, taps, stride, pad) in enumerate(zip(*settings, strict=True)):
+            position, n = at[dim] + pad, at[rank + dim]
+            if counts[dim] == places:
+                place, tap = n, position - n * stride
+            else:
+                place = ix.floordiv(position, stride) - n
+                tap = ix.modulo(position, stride) + n * stride
+            chosen.append(ix.masked(place, places))
+            tests += ex.within(place, places), ex.within(tap, taps)
+        holds = functools.reduce(Expr.__and__, tests)
+        return ex.select(holds, values.at(batch, *chosen, at[-1]), 0)
+
+    shape = values.shape[0], *windows.extents, *counts, values.shape[-1]
+    return Value(shape, values.dtype, element)
 
 
 def _maximum(rank: int, b: Builder, x: Value, *settings: Any) -> tuple[Value, Value]:
