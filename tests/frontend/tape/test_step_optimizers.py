@@ -3,7 +3,7 @@
 import pytest
 import torch
 from step_jobs import like_eager
-from torch import optim
+from torch import nn, optim
 
 import torchweft as weft
 
@@ -83,3 +83,35 @@ def test_adafactor_scales_its_update_by_norms_that_it_reads():
         optimizer=lambda net: optim.Adafactor(net.parameters(), 0.05, weight_decay=0.1), most=2
     )
     assert "`item` needs the value of a tensor" in report.cuts[0]
+
+
+def test_an_optimizer_that_reads_a_norm_of_each_weight_is_soon_left_to_pytorch():
+    class Normalising(optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                change = weight.grad.sign()
+                is_deferred.append(type(change) is not torch.Tensor)
+                weight -= change * (0.01 / change.norm().item())
+
+    is_deferred = []
+    like_eager(
+        net=lambda: nn.Sequential(*(nn.Linear(3, 3) for _ in range(3))),
+        optimizer=lambda net: Normalising([*net.parameters()], {}),
+        most=3,
+    )
+    assert is_deferred[-6:] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.parametrize("nesterov", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_muon_is_compiled_with_the_step(nesterov):
+    def story(job):
+        schedule = optim.lr_scheduler.StepLR(job.optimizer, 1, 0.9)
+        return [(job.train(1), schedule.step()) for _ in range(6)]
+
+    def make(net):
+        return optim.Muon([net[0].weight], 0.01, nesterov=nesterov, ns_steps=2)
+
+    # It orthogonalises in bfloat16.
+    report = like_eager(story=story, optimizer=make, most=2, close={"rtol": 0, "atol": 1e-3})
+    assert (report.cuts, report.fallbacks) == ([], [])

@@ -56,7 +56,7 @@ class Update(NamedTuple):
             if is_traced:  # The plain implementation fuses. A fused one computes in float32.
                 if settings.get("fused"):
                     gradients, wide = [*map(_widened, gradients)], [*map(_widened, written)]
-                if not (settings.get("nesterov") and settings["foreach"]):  # It adds to `grad`.
+                if not (settings.get("nesterov") and settings.get("foreach")):  # Adds to `grad`.
                     settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
             with torch.no_grad():
                 self._step(settings, state_names, gradients, wide)

@@ -112,11 +112,8 @@ class OptimizerOverride(Override):
             or "found_inf" in vars(optimizer)  # A GradScaler leaves it to the fused operator.
             or not (wrapper is None or private.is_schedulers_wrapper(wrapper))
         ):
-            was_updating, session.is_updating = session.is_updating, True
-            try:
+            with session.updating():
                 return self._plain("step")(*args, **kwargs)
-            finally:
-                session.is_updating = was_updating
         if private.optimizer_hook_count(optimizer) > len(session.own_hooks):
             return Optimizer.profile_hook_step(self._update)(optimizer, *args, **kwargs)
         loss = self._update(optimizer, *args, **kwargs)

@@ -7,10 +7,11 @@ runs, and a new one begins.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -38,6 +39,7 @@ Kwargs = Mapping[str, Any]
 Handler = Callable[["Session", Any, Args, Kwargs], Any]
 
 MOST_ENTRIES = 20_000
+_MOST_TAPES_OF_AN_UPDATE = 2
 _NO_KWARGS: Kwargs = MappingProxyType({})
 # `Function.apply` is invisible to a mode, but its node takes a number.
 _sequence_number = private.next_autograd_sequence_number
@@ -65,6 +67,7 @@ class Session(Cutter, TorchFunctionMode):
         """The `id` of each tensor that counts as a weight in this step."""
         self.is_updating = False
         """Whether an optimizer's own Python is running, whose state then counts as weights."""
+        self._update_tapes: list[Tape] = []
         self.has_reducer = False
         """Whether DDP is in use, whose C++ must run inside each backward."""
         self.watches_nodes = False
@@ -144,7 +147,9 @@ class Session(Cutter, TorchFunctionMode):
 
     def _may_begin(self, func: Any, args: Args, kwargs: Kwargs) -> bool:
         """Loading, saving and converting weights is no part of a step."""
-        if self.defers_everything or self.is_updating or (args and id(args[0]) in self.roots):
+        if self.is_updating and not (self.defers_everything or torch.is_grad_enabled()):
+            may_begin = self._may_defer_update()
+        elif self.defers_everything or self.is_updating or (args and id(args[0]) in self.roots):
             may_begin = True
         elif torch.is_grad_enabled():
             may_begin = func not in functions.DETACHES
@@ -152,6 +157,21 @@ class Session(Cutter, TorchFunctionMode):
             moves = func in functions.MOVES_STATE or functions.written_by(func, args, kwargs)
             may_begin = not moves and self.wants_inference(func, args)
         return may_begin and os.getpid() == self._process
+
+    @contextlib.contextmanager
+    def updating(self) -> Iterator[None]:
+        """Round an optimizer's own Python."""
+        was_updating, self.is_updating = self.is_updating, True
+        try:
+            yield
+        finally:
+            self.is_updating, self._update_tapes = was_updating, []
+
+    def _may_defer_update(self) -> bool:
+        """An optimizer that reads a norm of each weight is faster in PyTorch than in pieces."""
+        if self.tape not in self._update_tapes:
+            self._update_tapes.append(self.tape)
+        return len(self._update_tapes) <= _MOST_TAPES_OF_AN_UPDATE
 
     def wants_inference(self, func: Any, args: Args) -> bool:
         """Whether to defer the use of a weight without gradients that is about to be made."""
