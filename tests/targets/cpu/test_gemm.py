@@ -151,6 +151,7 @@ def test_every_layout(routine):
     [
         pytest.param(list(itertools.product(range(1, 10), (7, 29, 43, 48, 127), [19])), id="edges"),
         pytest.param([(103, 211, 263), (49, 131, 401), (50, 17, 131), (7, 1031, 67)], id="blocks"),
+        pytest.param([(151, 80, 300), (11, 700, 150), (125, 64, 70)], id="fetched ahead"),
         pytest.param([(1, 1, 4099), (131, 1, 67), (1, 131, 67), (19, 4, 2111)], id="thin"),
         pytest.param([(37, 41, 1), (37, 41, 2), (37, 1, 1), (1, 8209, 1)], id="shallow"),
         pytest.param([(0, 5, 3), (5, 0, 3), (5, 19, 0), (0, 0, 0)], id="empty"),

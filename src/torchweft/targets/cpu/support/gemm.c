@@ -12,6 +12,8 @@
 #else
 #pragma GCC optimize("fp-contract=fast")
 #pragma GCC optimize("no-schedule-insns") // on Arm it hoists loads until the sums spill
+// The loop of a register tile loses a twentieth if it straddles one more cache line than it must.
+#pragma GCC optimize("align-loops=64", "align-jumps=64")
 #define UNROLLED _Pragma("GCC unroll 16")
 #define OUTLINED static __attribute__((noinline, noclone))
 #define SHUFFLE(x, y, ...) __builtin_shuffle(x, y, (Indices){__VA_ARGS__})
@@ -199,6 +201,40 @@ OUTLINED void list_offsets(const Walk *walk, int64_t first, int64_t count, int64
     }
 }
 
+// ---- Fetching ahead ----
+
+// Packing what is not in cache would only wait for memory. So its lines are asked for, a few at a
+// time, during the arithmetic on what was packed before. An address here need not be valid.
+typedef struct {
+    uintptr_t run;
+    int64_t runs, stride, length, done; // the last three in bytes
+    int64_t pace;                       // lines in one fetch
+} Ahead;
+
+// More lines at once would fill the queue of misses, and stall the arithmetic.
+enum { MOST_FETCHED = 16, STEPS_PER_FETCH = 64 };
+
+// The m x n part of x at row i and column j, spread over that many fetches.
+OUTLINED Ahead part_ahead(Matrix x, int64_t i, int64_t j, int64_t m, int64_t n, int64_t fetches) {
+    uintptr_t start = (uintptr_t)x.at + (i * x.row + j * x.col) * REAL_BYTES;
+    Ahead ahead = x.col == 1 ? (Ahead){start & -64, m, x.row * REAL_BYTES, n * REAL_BYTES}
+                             : (Ahead){start & -64, n, x.col * REAL_BYTES, m * REAL_BYTES};
+    ahead.length += start % 64;
+    ahead.pace = MIN(divide_up(ahead.runs * divide_up(ahead.length, 64), fetches), MOST_FETCHED);
+    return ahead;
+}
+
+INLINED void fetch(Ahead *ahead) {
+    int64_t done = ahead->done;
+    for (int64_t left = ahead->pace; left; left--) {
+        __builtin_prefetch((const void *)(ahead->run + done), 0, 2);
+        if ((done += 64) < ahead->length) continue;
+        done = 0, ahead->run += ahead->stride;
+        if (!--ahead->runs) break;
+    }
+    ahead->done = done;
+}
+
 // ---- The register tile ----
 
 // Panel i of a block of b starts at `at + i * step`, and its rows are `row` apart.
@@ -214,13 +250,14 @@ typedef struct {
     Matrix c;
     int accumulate;
     const int64_t *row_offsets, *column_offsets; // of a walked a, in place of its strides
+    Ahead *next_band, *next_block;               // of a and of b
 } Strip;
 
 #define EACH_SUM(i, v) \
     UNROLLED for (int i = 0; i < rows; i++) UNROLLED for (int v = 0; v < vectors; v++)
 
 // Computes a strip of c, one tile of rows x vectors for each panel.
-INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
+INLINED void sweep(int rows, int vectors, int is_walked, int fetches, const Strip *strip) {
     const Real *panel = strip->b.at;
     Real *c = strip->c.at;
     int64_t k = strip->k, b_row = strip->b.row, c_row = strip->c.row;
@@ -233,6 +270,7 @@ INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
         // Given enough arithmetic to hide behind, a cold c arrives for free.
         if (k >= 64) EACH_SUM(i, v)
             if (v * LANES % LINE == 0) __builtin_prefetch(c + i * c_row + v * LANES + LINE - 1, 1);
+        if (fetches && strip->next_band->runs) fetch(strip->next_band);
 
         Vector sums[ROWS][VECTORS];
         EACH_SUM(i, v) sums[i][v] = (Vector){0};
@@ -241,10 +279,16 @@ INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
         const int64_t *offset = strip->column_offsets;
         int64_t left = k;
         do {
-            EACH_SUM(i, v)
-                sums[i][v] += (is_walked ? starts[i][*offset] : a.at[i * a.row]) * vectors_at(b)[v];
-            a.at += a.col, offset += is_walked, b += b_row;
-        } while (--left);
+            int64_t steps = left;
+            if (fetches && strip->next_block->runs)
+                fetch(strip->next_block), steps = MIN(left, STEPS_PER_FETCH);
+            left -= steps;
+            do {
+                EACH_SUM(i, v) sums[i][v] +=
+                    (is_walked ? starts[i][*offset] : a.at[i * a.row]) * vectors_at(b)[v];
+                a.at += a.col, offset += is_walked, b += b_row;
+            } while (--steps);
+        } while (left);
 
         if (strip->accumulate) EACH_SUM(i, v) sums[i][v] += vectors_at(c + i * c_row)[v];
         EACH_SUM(i, v) vectors_at(c + i * c_row)[v] = sums[i][v];
@@ -257,9 +301,9 @@ INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
 #else
 #define EACH_TILE(f) EACH_HEIGHT(f, 1) EACH_HEIGHT(f, 2) EACH_HEIGHT(f, 3) EACH_HEIGHT(f, 4)
 #endif
-#define DEFINE_SWEEP(rows, vectors)                                                                \
-    OUTLINED void sweep_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 0, strip); } \
-    OUTLINED void walk_##rows##x##vectors(const Strip *strip) { sweep(rows, vectors, 1, strip); }
+#define DEFINE_SWEEP(rows, vectors)                                                           \
+    OUTLINED void sweep_##rows##x##vectors(const Strip *s) { sweep(rows, vectors, 0, 0, s); } \
+    OUTLINED void walk_##rows##x##vectors(const Strip *s) { sweep(rows, vectors, 1, 0, s); }
 #define LIST_SWEEP(rows, vectors)                                   \
     [rows][vectors] = {GEMM_STRIDED ? sweep_##rows##x##vectors : 0, \
                        GEMM_WALKED ? walk_##rows##x##vectors : 0},
@@ -267,8 +311,15 @@ INLINED void sweep(int rows, int vectors, int is_walked, const Strip *strip) {
 EACH_TILE(DEFINE_SWEEP)
 static void (*const SWEEPS[ROWS + 1][VECTORS + 1][2])(const Strip *) = {EACH_TILE(LIST_SWEEP)};
 
+// Only the largest tiles fetch ahead: they take nearly all the time of a product with far operands.
+OUTLINED void fetch_and_sweep_6(const Strip *strip) { sweep(6, VECTORS, 0, 1, strip); }
+OUTLINED void fetch_and_sweep_5(const Strip *strip) { sweep(5, VECTORS, 0, 1, strip); }
+
 INLINED void sweep_whole_vectors(int64_t rows, int64_t vectors, const Strip *strip) {
-    SWEEPS[rows][vectors][strip->column_offsets != 0](strip);
+    int fetches = GEMM_STRIDED && (strip->next_band->runs || strip->next_block->runs);
+    if (fetches && vectors == VECTORS && rows == 6) fetch_and_sweep_6(strip);
+    else if (fetches && vectors == VECTORS && rows == 5) fetch_and_sweep_5(strip);
+    else SWEEPS[rows][vectors][strip->column_offsets != 0](strip);
 }
 
 // Moves sums, whose rows are PANEL apart, to a part of c that is not whole vectors.
@@ -317,9 +368,32 @@ typedef struct {
 
 typedef enum { PACKED, TO_PACK, IN_PLACE } Source;
 
+INLINED int64_t count_tiles(int64_t m, int64_t n) {
+    return divide_up(m, ROWS) * divide_up(n, PANEL);
+}
+
+// After the last band comes a guess at the next call: more rows.
+INLINED Ahead band_after(const Product *x, int64_t i, int64_t p, int64_t j, int64_t m, int64_t n,
+                         int64_t k) {
+    if (i + m < x->m) i += m;
+    else if (j + n < x->n) return (Ahead){0};
+    else if (p + k < x->k) i = 0, p += k;
+    else i = x->m, p = 0;
+    return part_ahead(x->a, i, p, BAND, k, count_tiles(m, n));
+}
+
+// After the last block comes a guess too: more columns, or the next matrix of a stack.
+INLINED Ahead block_after(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k) {
+    int64_t fetches = count_tiles(x->m, n) * divide_up(k, STEPS_PER_FETCH);
+    if (j + n < x->n) j += n, n = MIN(x->n - j, n);
+    else if (p + k < x->k || x->b.row == x->n) j = 0, p += k;
+    else j = x->n, p = 0;
+    return part_ahead(x->b, p, j, k, n, fetches);
+}
+
 // Adds what the k x n block of b at row p and column j contributes to c.
 INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k,
-                            Source source, int pack_a) {
+                            Source source, int pack_a, Ahead next_block) {
     Real *packed_b = x->workspace, *packed_a = packed_b + BLOCK_REALS;
     int64_t whole = n / PANEL * PANEL, edge_width = round_up(n - whole, LANES);
     Panels panels = {packed_b, PANEL, k * PANEL}, last = {packed_b + whole * k, edge_width, 0};
@@ -335,15 +409,18 @@ INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, i
         pack_panels(n, k, b, packed_b);
     }
 
+    Ahead next_band = {0};
     int64_t row_offsets[BAND + BAND / 2], column_offsets[DEPTH];
     if (x->walks) list_offsets(&x->walks[1], p, k, column_offsets);
     Strip body = {whole, k, x->a, panels, x->c, x->accumulate || p,
-                  .column_offsets = x->walks ? column_offsets : 0};
+                  .column_offsets = x->walks ? column_offsets : 0,
+                  .next_band = &next_band, .next_block = &next_block};
     Strip edge = body;
     edge.n = n - whole, edge.b = last;
     for (int64_t top = 0, m; top < x->m; top += m) {
         m = x->m - top < BAND + BAND / 2 ? x->m - top : BAND;
         if (pack_a) pack_strips(m, k, from(x->a, top, p), packed_a);
+        if (pack_a && k * x->a.col > L2_REALS / 2) next_band = band_after(x, top, p, j, m, n, k);
         if (x->walks) list_offsets(&x->walks[0], top, m, row_offsets);
         Real *packed_strip = packed_a;
         for (int64_t i = 0, rows; i < m; i += rows, packed_strip += k * PADDED_ROWS) {
@@ -363,8 +440,10 @@ OUTLINED void multiply_blocks(const Product *x, Source source) {
     int64_t a_span = MIN(x->k, DEPTH) * x->a.col, b_span = x->k * x->b.row;
     int pack_a = x->a.row == 1 && x->m >= PADDED_ROWS &&
                  a_span > (x->n > 4 * PANEL ? L1_REALS : L2_REALS / 2);
-    // Each block repacks a, so make blocks shallower and wider.
+    // Each block repacks a, so make blocks shallower and wider: as wide as b, if depth allows.
     int64_t depth = pack_a ? DEPTH / 2 : DEPTH;
+    int64_t at_full_width = BLOCK_REALS / round_up(x->n, PANEL) / STREAMS * STREAMS;
+    if (pack_a && at_full_width >= DEPTH / 4) depth = MIN(depth, at_full_width);
     if (source == TO_PACK && x->b.col == 1) {
         if (b_span <= (x->m > 12 * ROWS ? L1_REALS : BLOCK_REALS)) source = IN_PLACE;
         // With little reuse, stream a large b a few rows at a time.
@@ -374,9 +453,14 @@ OUTLINED void multiply_blocks(const Product *x, Source source) {
     if (x->walks && x->walks[1].digits->stride != 1) depth = DEPTH / 4;
     depth = even_step(x->k, depth, STREAMS);
     int64_t width = even_step(x->n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
+    int is_far = source == TO_PACK && x->k * x->n > BLOCK_REALS && !x->walks &&
+                 (x->b.col == 1 || x->b.row == 1);
     for (int64_t p = 0; p < x->k; p += depth)
-        for (int64_t j = 0; j < x->n; j += width)
-            multiply_block(x, p, j, MIN(x->n - j, width), MIN(x->k - p, depth), source, pack_a);
+        for (int64_t j = 0; j < x->n; j += width) {
+            int64_t n = MIN(x->n - j, width), k = MIN(x->k - p, depth);
+            Ahead next_block = is_far ? block_after(x, p, j, n, k) : (Ahead){0};
+            multiply_block(x, p, j, n, k, source, pack_a, next_block);
+        }
 }
 
 // The dot products of up to LANES contiguous rows of a with one contiguous column.
