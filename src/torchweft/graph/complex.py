@@ -10,7 +10,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Graph, Node, map_arg
@@ -22,6 +22,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.devices import has_target
 from torchweft.core.graph import TensorType, add_node, tensor_types
 from torchweft.graph.simplify import simplify
+from torchweft.graph.spectra import prune_transforms
 from torchweft.lowering.builder import Declined, Rules, require
 from torchweft.lowering.lower import schema_arguments
 
@@ -48,7 +49,7 @@ class Parts(NamedTuple):
 def split_complex(graph: Graph) -> Graph:
     if not any(kind.dtype in _PART_TYPES for node in graph.nodes for kind in tensor_types(node)):
         return graph
-    splitter = _Splitter()
+    splitter = _Splitter(graph := prune_transforms(graph))
     for node in graph.nodes:
         splitter.rewrite(node)
     return simplify(splitter.graph)
@@ -58,14 +59,18 @@ class _Splitter:
     node: Node
     """That of the old graph which is being rewritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, old: Graph) -> None:
         self.graph = Graph()
+        self._exposed = {aten_graph.viewed(x) for x in old.output_node().all_input_nodes}
         self._whole: dict[Node, Node] = {}
         self._parts: dict[Node, Parts] = {}
         self._pairs: dict[Node, Node] = {}
 
     def rewrite(self, node: Node) -> None:
         self.node = node
+        if part := self._selected_part(node):
+            self._whole[node] = self.clone(part)
+            return
         kinds = [kind for x in (node, *node.all_input_nodes) for kind in tensor_types(x)]
         try:
             require(node.target in RULES and "binds" not in node.meta)
@@ -77,6 +82,16 @@ class _Splitter:
         except Declined:
             result = aten_graph.copy_node(self.graph, node, self.whole)
         (self._parts if isinstance(result, Parts) else self._whole)[node] = result
+
+    def _selected_part(self, node: Node) -> Node | None:
+        """`z.real` or `z.imag`, which then needs neither the other part nor their interleaving."""
+        if node.target is not aten.select.int or aten_graph.viewed(node) in self._exposed:
+            return None
+        pairs, dim, index = cast(Any, node.args)
+        if pairs.target is not aten.view_as_real.default or pairs.args[0] not in self._parts:
+            return None
+        is_last = dim in (-1, len(node.meta["type"].shape))
+        return self._parts[pairs.args[0]][index] if is_last and isinstance(index, int) else None
 
     def emit(self, op: Any, *args: Any, kind: Any = None, **kwargs: Any) -> Node:
         """Unless `kind` says otherwise, the result is a part of the node at hand."""
