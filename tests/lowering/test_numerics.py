@@ -35,6 +35,15 @@ def test_activations_at_special_values():
     together.check(cases)
 
 
+def test_gelu_is_as_exact_as_float32_allows():
+    x = torch.cat([torch.linspace(-12, 12, 4001), SPECIAL]).requires_grad_()
+    wide = x.detach().double().requires_grad_()
+    found, exact = torchweft.compile(F.gelu)(x), wide * torch.special.ndtr(wide)
+    torch.autograd.backward([found.sum(), exact.sum()])
+    close = {"rtol": 3e-7, "atol": 3e-7, "equal_nan": True, "check_dtype": False}
+    torch.testing.assert_close((found, x.grad), (exact, wide.grad), **close)
+
+
 def test_pairs_of_special_values():
     functions = [
         *(torch.logaddexp, torch.xlogy, torch.fmax, torch.maximum, torch.pow),

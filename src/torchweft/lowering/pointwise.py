@@ -229,12 +229,10 @@ def _gelu_gate(x: Expr, approximate: str) -> Expr:
     return erf(x * math.sqrt(0.5))
 
 
-@pointwise(aten.gelu)
 def gelu(x: Expr, approximate: str) -> Expr:
     return 0.5 * x * (1 + _gelu_gate(x, approximate))
 
 
-@pointwise(aten.gelu_backward)
 def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
@@ -242,6 +240,25 @@ def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
     else:
         slope = exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
     return grad * (0.5 * (1 + gate) + x * slope)
+
+
+def _normal_gelu(x: Expr, _: str) -> Expr:
+    return x * apply("normal_cdf", x)
+
+
+def _normal_gelu_backward(grad: Expr, x: Expr, _: str) -> Expr:
+    scaled = x * (1 / math.sqrt(2 * math.pi))
+    return grad * apply("fma", scaled, apply("bell", x), apply("normal_cdf", x))
+
+
+def _gelu_rule(anywhere: Maths, with_normal: Maths, b: Builder, *args: Any) -> Value:
+    has_normal = b.machine.has_normal_distribution and b.out.dtype.compute is DType.F32
+    maths = with_normal if has_normal and args[-1] == "none" else anywhere
+    return _rule(maths, None, None)(b, *args)
+
+
+RULES(aten.gelu)(functools.partial(_gelu_rule, gelu, _normal_gelu))
+RULES(aten.gelu_backward)(functools.partial(_gelu_rule, gelu_backward, _normal_gelu_backward))
 
 
 @RULES(aten._to_copy)

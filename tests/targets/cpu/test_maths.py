@@ -41,7 +41,9 @@ EXACT = {
     "fmod": torch.fmod,
     "nextafter": torch.nextafter,
 }
+NORMAL = {"bell": lambda x: (-x * x / 2).exp(), "normal_cdf": torch.special.ndtr}
 SIGNATURES = {
+    **{f"{name}_f32": ("f32", "f32") for name in NORMAL},
     **{f"{name}_{t}": (t, t) for name in UNARY for t in FLOATS},
     **{f"{name}_{t}": (t, t, t) for name in [*BINARY, *EXACT] for t in FLOATS},
 }
@@ -89,6 +91,16 @@ def test_vector_functions_stay_within_their_bounds(shim, name):
     assert error.max() <= ULP_BOUNDS[name], f"at {x[error.argmax()].item()}"
     if name in ("sin", "cos", "tanh", "erf"):
         assert not (actual.abs() > 1).any()
+
+
+@pytest.mark.parametrize("name", NORMAL)
+def test_the_normal_distribution_has_a_small_absolute_error(shim, name):
+    x = demanding_inputs()[~demanding_inputs().isnan()]
+    actual = shim.map(f"{name}_f32", x)
+    assert (actual - NORMAL[name](x.double())).abs().max() < 2e-7
+    assert ((actual >= 0) & (actual <= 1)).all()
+    limits = torch.tensor([-math.inf, -1e30, 0, 1e30, math.inf])
+    assert torch.equal(shim.map(f"{name}_f32", limits), NORMAL[name](limits))
 
 
 def test_limits_are_exact(shim):

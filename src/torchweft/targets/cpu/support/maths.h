@@ -134,6 +134,33 @@ INLINE f32v erf_f32(f32v x) {
     return copysign_f32(select_f32(lt_f32(a, splat_f32(1)), fma_f32(a, excess, a), far), x);
 }
 
+// The standard normal distribution, for GELU. Errors are absolute, as those of 1 + erf are, and
+// below 2e-7. A NaN gives a number. Where a nest wants both functions, they share one exponential.
+
+#define NORMAL_REACH 10.0f // beyond it the bell is zero, well before a denormal could slow anything
+
+// exp(-x^2 / 2)
+INLINE f32v bell_f32(f32v x) {
+    f32v a = lesser_f32(abs_f32(x), splat_f32(NORMAL_REACH)), scaled = a * (-LOG2_E / 2);
+    f32v rounded = fma_f32(scaled, a, splat_f32(ROUNDER));
+    f32v r = fma_f32(scaled, a, ROUNDER - rounded);
+    // 2^r for |r| <= 1/2
+    f32v fraction = POLYNOMIAL_5(r, 1, 0.693147f, 0.24022242f, 0.05550734f, 0.009671523f,
+                                 0.0013264756f);
+    u32v bits = (u32v)fraction + ((u32v)rounded << 23);
+    return (f32v)(bits & (u32v)lt_f32(a, splat_f32(NORMAL_REACH)));
+}
+
+INLINE f32v normal_cdf_f32(f32v x) {
+    f32v a = lesser_f32(abs_f32(x), splat_f32(NORMAL_REACH)), u = a / (a + 4.5f);
+    // The tail over the bell, weighted by the bell
+    f32v ratio = POLYNOMIAL_5(u, 0.5f, -1.795239f, 3.2672622f, -3.7892218f, 2.6845076f,
+                              -0.91476005f);
+    b8v is_upper = lt_f32(splat_f32(0), x);
+    f32v signed_ratio = (f32v)((u32v)ratio ^ (u32v)is_upper << 31);
+    return fma_f32(bell_f32(x), signed_ratio, zero_where(~is_upper, splat_f32(1)));
+}
+
 // Logarithms
 
 // log(x) + extra_exponent * log(2) + correction, for a normal x and a small correction.
