@@ -9,6 +9,7 @@ from torchweft.ir.buffer import Buffer
 from torchweft.ir.dependences import conflicts
 from torchweft.ir.loops import Fold, Kernel, Nest, Program, Step, Store
 from torchweft.schedule.loop_splitting import split_loops
+from torchweft.schedule.short_loops import with_long_loops
 
 # Past this a loop body runs out of registers, and takes long to compile.
 _LARGEST_BODY = 120
@@ -27,6 +28,8 @@ def merge_nests(program: Program) -> Program:
             needed.update(step.buffers)
             kept.append(step)
         elif nests := _without_dead_stores(step.nests, needed):
+            if step.columns is None:
+                nests = tuple(part for nest in nests for part in with_long_loops(nest))
             kept.append(replace(step, nests=nests))
     return replace(program, steps=tuple(reversed(kept)))
 

@@ -157,8 +157,13 @@ INLINED void pack_columns(int64_t n, int64_t k, Matrix b, Real *out, int64_t wid
     else if (b.col == 1 && n == LANES)
         for (; done < k; done++) *vectors_at(out + done * width) = *vectors_at(b.at + done * b.row);
     for (int64_t p = done; p < k; p++) *vectors_at(out + p * width) = (Vector){0};
-    for (int64_t j = 0; j < n; j++)
-        for (int64_t p = done; p < k; p++) out[p * width + j] = *from(b, p, j).at;
+    // The shorter stride goes innermost: a long one may put every element in one cache set.
+    if (b.row < b.col || n <= FEW)
+        for (int64_t j = 0; j < n; j++)
+            for (int64_t p = done; p < k; p++) out[p * width + j] = *from(b, p, j).at;
+    else
+        for (int64_t p = done; p < k; p++)
+            for (int64_t j = 0; j < n; j++) out[p * width + j] = *from(b, p, j).at;
 }
 
 // Panel after panel, each k rows of PANEL columns; the last is padded to whole vectors only.

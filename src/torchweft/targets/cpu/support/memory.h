@@ -69,6 +69,14 @@ INLINE bf16_packed pack_bf16(f32v a) { return pack_u16((i32v)((u32v)a >> 16)); }
 
 #define FIRST_ELEMENT(lane) *p
 #define STRIDED_ELEMENT(lane) p[(lane) * stride]
+#define LEADING_ELEMENT(lane) (lane) < last ? p[(lane) * stride] : 0
+
+// Before AVX-512, a masked store can cost as much as forty plain ones.
+#if PIECE_BITS == 512
+#define SUITS_PLAIN_STORES(count) 0
+#else
+#define SUITS_PLAIN_STORES(count) __builtin_constant_p(count)
+#endif
 
 // `sum` is what scatter_add stores in place of *slot, given `a` and `lane`.
 #define ACCESS(S, R, sum, SOME, ...)                                                              \
@@ -94,6 +102,8 @@ INLINE bf16_packed pack_bf16(f32v a) { return pack_u16((i32v)((u32v)a >> 16)); }
     INLINE R##v load_strided_##S(const S *p, i64 stride, int first, int last) {                   \
         if (first == 0 && last == LANES)                                                          \
             return widen_##S((S##_packed){EACH_LANE(STRIDED_ELEMENT)});                           \
+        if (__builtin_constant_p(first + last) && first == 0)                                     \
+            return widen_##S((S##_packed){EACH_LANE(LEADING_ELEMENT)});                           \
         return widen_##S(read_lanes_##S(p, stride, first, last));                                 \
     }                                                                                             \
     OUT_OF_LINE R##v gather_##S(const S *p, i64v offsets, b8v active) {                           \
@@ -104,8 +114,10 @@ INLINE bf16_packed pack_bf16(f32v a) { return pack_u16((i32v)((u32v)a >> 16)); }
     }                                                                                             \
     INLINE void store_##S(S *p, R##v a) { *(S##_unaligned *)p = pack_##S(a); }                    \
     INLINE void store_part_##S(S *p, R##v a, int count) {                                         \
+        S##_packed lanes = pack_##S(a);                                                           \
         if (count == LANES) store_##S(p, a);                                                      \
-        else write_some_##S(p, pack_##S(a), count);                                               \
+        else if (SUITS_PLAIN_STORES(count)) __builtin_memcpy(p, &lanes, count * sizeof(S));       \
+        else write_some_##S(p, lanes, count);                                                     \
     }                                                                                             \
     INLINE void store_strided_##S(S *p, i64 stride, R##v a, int count) {                          \
         write_lanes_##S(p, stride, pack_##S(a), count);                                           \
