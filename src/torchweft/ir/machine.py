@@ -21,7 +21,7 @@ Machines: TypeAlias = Callable[[str], "Machine"]
 _FREE = frozenset({"cast"})
 _CHEAP = frozenset("add sub mul fma neg abs max min select eq ne lt le and or xor not".split())
 _MODERATE = frozenset("div sqrt floor ceil trunc round shl shr copysign signbit".split())
-_VECTOR_MATHS = frozenset("exp expm1 log log1p tanh erf sin cos bell normal_cdf".split())
+_VECTOR_MATHS = frozenset("exp expm1 log log1p tanh erf sin cos bell normal_cdf sigmoid".split())
 
 
 class TileLimits(NamedTuple):
@@ -59,8 +59,8 @@ class Machine(ABC):
     """Whether tiles may add to one place: in no fixed order, and only in 32 bits or more."""
     has_tensor_cores: ClassVar[bool] = False
     """Whether its libraries are fast only for aligned matrices and channels-last images."""
-    has_normal_distribution: ClassVar[bool] = False
-    """Whether it has the float32 operations `bell` and `normal_cdf`, which cost less than `erf`."""
+    has_activations: ClassVar[bool] = False
+    """Whether it has the float32 operations `sigmoid`, `normal_cdf` and `bell`."""
     longest_row: ClassVar[int | None] = None
     """That stays in registers. Set if each pass over a longer one reads it from memory again."""
 

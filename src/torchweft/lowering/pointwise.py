@@ -201,26 +201,43 @@ def lerp(start: Expr, end: Expr, weight: Expr) -> Expr:
     return apply("fma", select(near, weight, weight - 1), end - start, select(near, start, end))
 
 
-@pointwise(aten.sigmoid)
-def sigmoid(x: Expr) -> Expr:
-    return 1 / (1 + exp(-x))
-
-
 pointwise(aten.relu)(lambda x: select(x < 0, 0, x))
-pointwise(aten.silu)(lambda x: x * sigmoid(x))
 pointwise(aten.threshold_backward)(lambda grad, x, threshold: select(x <= threshold, 0, grad))
 pointwise(aten.sigmoid_backward)(lambda grad, y: grad * (1 - y) * y)
 pointwise(aten.tanh_backward)(lambda grad, y: grad * apply("fma", -y, y, 1))
 pointwise(aten.native_dropout_backward)(lambda grad, keep, scale: grad * (keep * scale))
 
 
-@pointwise(aten.silu_backward)
-def silu_backward(grad: Expr, x: Expr) -> Expr:
-    gate = sigmoid(x)
+def _activation(op: Any) -> Callable[[Maths], Maths]:
+    """The maths first takes whether it may use the operations of `Machine.has_activations`."""
+
+    def register(maths: Maths) -> Maths:
+        @RULES(op)
+        def rule(b: Builder, *args: Any) -> Value:
+            is_native = b.machine.has_activations and b.out.dtype.compute is DType.F32
+            return _rule(functools.partial(maths, is_native), None, None)(b, *args)
+
+        return maths
+
+    return register
+
+
+@_activation(aten.sigmoid)
+def sigmoid(is_native: bool, x: Expr) -> Expr:
+    return apply("sigmoid", x) if is_native else 1 / (1 + exp(-x))
+
+
+_activation(aten.silu)(lambda is_native, x: x * sigmoid(is_native, x))
+
+
+@_activation(aten.silu_backward)
+def silu_backward(is_native: bool, grad: Expr, x: Expr) -> Expr:
+    gate = sigmoid(is_native, x)
     return grad * gate * (1 + x * (1 - gate))
 
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+_NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
 
 
 def _gelu_gate(x: Expr, approximate: str) -> Expr:
@@ -229,36 +246,23 @@ def _gelu_gate(x: Expr, approximate: str) -> Expr:
     return erf(x * math.sqrt(0.5))
 
 
-def gelu(x: Expr, approximate: str) -> Expr:
+@_activation(aten.gelu)
+def gelu(is_native: bool, x: Expr, approximate: str) -> Expr:
+    if is_native and approximate == "none":
+        return x * apply("normal_cdf", x)
     return 0.5 * x * (1 + _gelu_gate(x, approximate))
 
 
-def gelu_backward(grad: Expr, x: Expr, approximate: str) -> Expr:
+@_activation(aten.gelu_backward)
+def gelu_backward(is_native: bool, grad: Expr, x: Expr, approximate: str) -> Expr:
+    if is_native and approximate == "none":
+        return grad * apply("fma", x * _NORMAL_PEAK, apply("bell", x), apply("normal_cdf", x))
     gate = _gelu_gate(x, approximate)
     if approximate == "tanh":
         slope = 0.5 * (1 - gate * gate) * (_GELU_SCALE * (1 + 3 * _GELU_CUBIC * (x * x)))
     else:
-        slope = exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+        slope = exp(-0.5 * x * x) * _NORMAL_PEAK
     return grad * (0.5 * (1 + gate) + x * slope)
-
-
-def _normal_gelu(x: Expr, _: str) -> Expr:
-    return x * apply("normal_cdf", x)
-
-
-def _normal_gelu_backward(grad: Expr, x: Expr, _: str) -> Expr:
-    scaled = x * (1 / math.sqrt(2 * math.pi))
-    return grad * apply("fma", scaled, apply("bell", x), apply("normal_cdf", x))
-
-
-def _gelu_rule(anywhere: Maths, with_normal: Maths, b: Builder, *args: Any) -> Value:
-    has_normal = b.machine.has_normal_distribution and b.out.dtype.compute is DType.F32
-    maths = with_normal if has_normal and args[-1] == "none" else anywhere
-    return _rule(maths, None, None)(b, *args)
-
-
-RULES(aten.gelu)(functools.partial(_gelu_rule, gelu, _normal_gelu))
-RULES(aten.gelu_backward)(functools.partial(_gelu_rule, gelu_backward, _normal_gelu_backward))
 
 
 @RULES(aten._to_copy)

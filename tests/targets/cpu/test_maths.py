@@ -43,7 +43,7 @@ EXACT = {
 }
 NORMAL = {"bell": lambda x: (-x * x / 2).exp(), "normal_cdf": torch.special.ndtr}
 SIGNATURES = {
-    **{f"{name}_f32": ("f32", "f32") for name in NORMAL},
+    **{f"{name}_f32": ("f32", "f32") for name in [*NORMAL, "sigmoid"]},
     **{f"{name}_{t}": (t, t) for name in UNARY for t in FLOATS},
     **{f"{name}_{t}": (t, t, t) for name in [*BINARY, *EXACT] for t in FLOATS},
 }
@@ -101,6 +101,18 @@ def test_the_normal_distribution_has_a_small_absolute_error(shim, name):
     assert ((actual >= 0) & (actual <= 1)).all()
     limits = torch.tensor([-math.inf, -1e30, 0, 1e30, math.inf])
     assert torch.equal(shim.map(f"{name}_f32", limits), NORMAL[name](limits))
+
+
+def test_sigmoid_stays_within_its_bound(shim):
+    x = demanding_inputs()
+    actual, exact = shim.map("sigmoid_f32", x), x.double().sigmoid()
+    assert torch.equal(actual.isnan(), x.isnan())
+    ulp = torch.exp2((exact.frexp().exponent - 24).double())
+    is_normal = exact >= 2**-126
+    assert ((actual - exact).abs() / ulp)[is_normal].max() <= 3
+    assert (actual[exact < 2**-126] <= 2**-126).all()
+    limits = torch.tensor([-math.inf, -89, 0, 20, math.inf])
+    assert shim.map("sigmoid_f32", limits).tolist() == [0, 0, 0.5, 1, 1]
 
 
 def test_limits_are_exact(shim):

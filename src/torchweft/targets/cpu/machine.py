@@ -28,7 +28,7 @@ class Cpu(Machine):
 
     microkernels = tuple(ROUTINES)
     runs_loops = True
-    has_normal_distribution = True
+    has_activations = True
 
     launch_cycles = 6_000
     cycles_per_byte = 0.12

@@ -377,12 +377,12 @@ INLINED int64_t count_tiles(int64_t m, int64_t n) {
     return divide_up(m, ROWS) * divide_up(n, PANEL);
 }
 
-// After the last band comes a guess at the next call: more rows.
+// After the last band comes a guess at the next call: more rows, or else more depth.
 INLINED Ahead band_after(const Product *x, int64_t i, int64_t p, int64_t j, int64_t m, int64_t n,
                          int64_t k) {
     if (i + m < x->m) i += m;
     else if (j + n < x->n) return (Ahead){0};
-    else if (p + k < x->k) i = 0, p += k;
+    else if (p + k < x->k || x->a.col == x->m) i = 0, p += k;
     else i = x->m, p = 0;
     return part_ahead(x->a, i, p, BAND, k, count_tiles(m, n));
 }
@@ -425,7 +425,7 @@ INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, i
     for (int64_t top = 0, m; top < x->m; top += m) {
         m = x->m - top < BAND + BAND / 2 ? x->m - top : BAND;
         if (pack_a) pack_strips(m, k, from(x->a, top, p), packed_a);
-        if (pack_a && k * x->a.col > L2_REALS / 2) next_band = band_after(x, top, p, j, m, n, k);
+        if (pack_a && k * x->a.col > L2_REALS / 4) next_band = band_after(x, top, p, j, m, n, k);
         if (x->walks) list_offsets(&x->walks[0], top, m, row_offsets);
         Real *packed_strip = packed_a;
         for (int64_t i = 0, rows; i < m; i += rows, packed_strip += k * PADDED_ROWS) {

@@ -120,6 +120,19 @@ INLINE f32v tanh_f32(f32v x) {
     return copysign_f32(grown / (grown + 2), x);
 }
 
+// 1 / (1 + e^-x) within 3 units in the last place, in fewer dependent steps than by exp_f32.
+INLINE f32v sigmoid_f32(f32v x) {
+    f32v z = lesser_f32(splat_f32(20), greater_f32(splat_f32(-89), x));
+    // The low bits are those of half the scale: the whole would overflow before e^-x does.
+    f32v rounded = scale_add(z, -LOG2_E, splat_f32(ROUNDER + 126)), n = rounded - (ROUNDER + 126);
+    f32v r = scale_add(n, LN2_LOW, scale_add(n, LN2_HIGH, z)), square = r * r;
+    // 2 e^-r for |r| <= ln(2) / 2
+    f32v tail = fma_f32(POLYNOMIAL_2(r, 0.083336524f, -0.016737346f, 0.002764199f), square,
+                        POLYNOMIAL_1(r, 0.9999999f, -0.33333042f));
+    f32v fraction = fma_f32(tail, square, POLYNOMIAL_1(r, 2, -2));
+    return 1 / fma_f32(fraction, (f32v)((u32v)rounded << 23), splat_f32(1));
+}
+
 INLINE f32v erf_f32(f32v x) {
     f32v a = lesser_f32(splat_f32(4), abs_f32(x)), square = a * a, beyond = a - 1;
     // a <= 1
