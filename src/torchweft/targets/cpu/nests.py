@@ -170,6 +170,9 @@ class _NestWriter:
     def _step(self) -> None:
         nest, values = self._nest, self._values
         is_single = nest.extents[nest.vector] == 1
+        if values.count == FULL and nest.vector == len(nest.extents) - 1:
+            for place, _ in nest.accesses():
+                values.fetch_for_next_trip(place)
         for store in nest.stores:
             value, dtype = values.names[store.value], store.value.dtype
             if isinstance(store, Fold | Running):

@@ -210,6 +210,16 @@ class ValueWriter:
             return f"load_{dtype}({address})"
         return f"load_part_{dtype}({address}, {first}, {last})"
 
+    def fetch_for_next_trip(self, place: ex.Load) -> None:
+        """Each trip starts on a new slice of a sequence, which the processor cannot foresee."""
+        trips = [atom for atom in ix.atoms(place.indices[0]) if isinstance(atom, ix.Trip)]
+        if trips and self.stride(place.indices[0]) == 1:
+            pointer, offset = self._signature.pointer(place)
+            ahead = offset + ix.coefficient(place.indices[0], trips[0])
+            line = f"__builtin_prefetch({pointer} + ({self.index(ahead)}), 0, 2);"
+            if line not in self.lines:
+                self.lines.append(line)
+
     def store(
         self, target: ex.Load, value: str, is_single: bool, accumulates: bool = False
     ) -> None:
