@@ -28,7 +28,8 @@ writes them in terms of those that are.
 
 Complex tensors become pairs of real ones for arithmetic, products, sums, views and indexing.
 Fourier transforms, the sorting of long rows and `grid_sample` of fewer than eight channels are
-faster in PyTorch. They stay there, and `library_calls` lists them.
+faster in PyTorch. They stay there, and `library_calls` lists them. But a Fourier transform of which
+only a few modes are used becomes matrix products.
 
 To move an operator to the first list, write it in other operators:
 
