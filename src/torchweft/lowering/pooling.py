@@ -15,7 +15,7 @@ from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Index, Shape, Size
 from torchweft.lowering.builder import Builder, Declined, Rules, write
-from torchweft.lowering.values import Value, lazy
+from torchweft.lowering.values import Value
 from torchweft.lowering.views import zeros
 from torchweft.lowering.windows import Windows, channels_first, channels_last, per_dim
 
