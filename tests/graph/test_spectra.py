@@ -76,3 +76,14 @@ def test_a_spectrum_that_is_needed_whole_stays_with_the_library():
         return pairs(read_whole[..., :2, :2]), read_whole.abs().mean(), returned[..., :2]
 
     assert len(transforms_left(compare(calls(fn, lambda: (torch.randn(8, 32, 24, 32),))))) == 2
+
+
+def test_a_part_that_holds_no_mode_may_be_read():
+    def copy_and_add(x):
+        spectrum = fft.rfft2(x)
+        low = torch.zeros(spectrum.shape, dtype=spectrum.dtype)
+        low[..., :4, :4] = spectrum[..., :4, :4]
+        low[..., -4:, :4] += spectrum[..., -4:, :4]
+        return fft.irfft2(low, x.shape[-2:])
+
+    compare(calls(copy_and_add, lambda: [leaf(4, 16, 32, 32)]))

@@ -6,6 +6,7 @@ of everything, need no spectrum of the whole size, and fuse with their neighbour
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -308,7 +309,7 @@ def _to_few_modes(node: Node, transform: Transform, exposed: set[Node]) -> None:
     with node.graph.inserting_before(node):
         kept = Products(node, transform).analyse(node.all_input_nodes[0], modes)
         parts = {box: _within(kept, frame, _packed(box, modes)) for box in boxes}
-    # From the last, since one reader may be made from another.
-    for reader in reversed(readers):
+    # From the last, since one reader may be made from another. One that holds no mode stays.
+    for reader in reversed([*itertools.compress(readers, found)]):
         with node.graph.inserting_before(reader):
             _replace(reader, _part(reader, _whole(reader), parts, node))
