@@ -70,14 +70,12 @@ def test_bad_bags_raise():
         return F.embedding_bag(ids, table, offsets)
 
     compiled, table = torchweft.compile(bag, fullgraph=True), leaf(5, 3)
-    for ids, offsets in (
-        ([0, 5, 1], [0, 1, 2]),
-        ([0, -1, 1], [0, 1, 2]),
-        ([0, 1, 2], [1, 1, 2]),
-        ([0, 1, 2], [0, 2, 1]),
-        ([0, 1, 2], [0, 1, 4]),
-    ):
-        assert_raises_like_eager(compiled, bag, torch.tensor(ids), torch.tensor(offsets), table)
+    for ids in ([0, 5, 1], [0, -1, 1]):
+        assert_raises_like_eager(compiled, bag, torch.tensor(ids), torch.arange(3), table)
+    # Whether eager notices all of these depends on the processor and the threads.
+    for offsets in ([1, 1, 2], [0, 2, 1], [0, 1, 4]):
+        with pytest.raises(RuntimeError, match="offsets must rise"):
+            compiled(torch.arange(3), torch.tensor(offsets), table)
     check(
         [(partial(F.embedding_bag, mode="max"), torch.randint(5, (4, 2)), table)],
         may_fall_back=True,
