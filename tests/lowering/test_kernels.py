@@ -133,6 +133,8 @@ def test_weight_norm():
     cases = [
         (partial(torch._weight_norm, dim=0), leaf(5, 3, 7), leaf(5, 1, 1)),
         (partial(torch._weight_norm, dim=2), leaf(5, 3, 7), leaf(1, 1, 7)),
+        (partial(torch._weight_norm, dim=0), leaf(19), leaf(19)),
+        (partial(torch._weight_norm, dim=0), leaf(5, 5), leaf(5)),
     ]
     check(cases)
 

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 # PyTorch's own decompositions, where they agree with eager and leave only what we fuse.
 _FROM_PYTORCH = """
     _addmm_activation _chunk_cat _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward
-    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate _weight_norm_interface
+    _reshape_alias _unsafe_masked_index _unsafe_masked_index_put_accumulate
     addr alias_copy aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits
     block_diag channel_shuffle count_nonzero cudnn_batch_norm deg2rad diag_embed diagonal_copy dist
     elu elu_backward expand_copy eye frac glu glu_backward hardshrink hardsigmoid
@@ -133,15 +133,28 @@ def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Any:
     return torch.stack([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
 
 
+def _sum_of_each_slice(x: Tensor, dim: int) -> Tensor:
+    others = [other for other in range(x.dim()) if other != dim]
+    return x.sum(others, keepdim=True) if others else x
+
+
+@_OURS(aten._weight_norm_interface.default)
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    """PyTorch's own differs from eager for a vector, and for gains that do not broadcast."""
+    if dim not in (0, v.dim() - 1) or v.dim() == 0 or g.numel() != v.shape[dim]:
+        return NotImplemented
+    norms = _sum_of_each_slice(_widened(v).square(), dim).sqrt()
+    return (v * (g.reshape_as(norms) / norms)).to(v.dtype), norms.reshape_as(g)
+
+
 @_OURS(aten._weight_norm_interface_backward.default)
 def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
-    others = [other for other in range(v.dim()) if other != dim]
-    if not others or dim not in (0, v.dim() - 1):
+    if dim not in (0, v.dim() - 1) or v.dim() == 0 or g.numel() != v.shape[dim]:
         return NotImplemented
-    along = (_widened(grad) * v).sum(others, keepdim=True)
-    gain, norms = _widened(g).view_as(along), norms.view_as(along)
+    along = _sum_of_each_slice(_widened(grad) * v, dim)
+    gain, norms = _widened(g).reshape_as(along), norms.reshape_as(along)
     grad_v = gain / norms * (grad - v * (along / norms.square()))
-    return grad_v.to(v.dtype), (along / norms).view_as(g).to(g.dtype)
+    return grad_v.to(v.dtype), (along / norms).reshape_as(g).to(g.dtype)
 
 
 @_OURS(aten.native_batch_norm)

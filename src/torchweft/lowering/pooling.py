@@ -104,7 +104,7 @@ def _covering(windows: Windows, values: Value) -> Value:
     counts = [min(pair, key=ix.hint) for pair in zip(windows.places, nearest, strict=True)]
 
     def element(batch: Index, *at: Index) -> Expr:
-        chosen, tests = [], []
+        chosen, tests = list[Index](), list[Expr]()
         for dim, (places, taps, stride, pad) in enumerate(zip(*settings, strict=True)):
             position, n = at[dim] + pad, at[rank + dim]
             if counts[dim] == places:

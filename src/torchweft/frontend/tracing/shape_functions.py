@@ -53,8 +53,14 @@ def _grouped_product(a: Tensor, b: Tensor, ends: Any = None, *rest: Any, **named
     return a.new_empty_strided(shape, [shape[-2] * row, row, 1][-len(shape) :])
 
 
-# PyTorch's own are missing, fail on symbolic sizes, or trace the whole computation.
-_OURS: dict[Any, Callable[..., Tensor]] = {
+def _weight_and_norms(v: Tensor, g: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    return v.new_empty(v.shape), torch.empty_like(
+        g, dtype=torch.promote_types(g.dtype, torch.float)
+    )
+
+
+# PyTorch's own are missing or wrong, fail on symbolic sizes, or trace the whole computation.
+_OURS: dict[Any, Callable[..., Any]] = {
     getattr(aten, name + suffix).default: function
     for name in _RESAMPLERS.split()
     for suffix, function in (("", _resampled), ("_backward", _resampled_back))
@@ -68,6 +74,7 @@ _OURS: dict[Any, Callable[..., Tensor]] = {
     _like_input,
 )
 _OURS[aten._grouped_mm.default] = _grouped_product
+_OURS[aten._weight_norm_interface.default] = _weight_and_norms
 _OURS[aten._functional_assert_async.msg] = lambda holds, message, x: torch.empty_like(x)
 
 

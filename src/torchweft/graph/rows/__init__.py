@@ -69,8 +69,8 @@ def _is_supported(graph: Graph) -> bool:
 def _work(node: Node, sizes: Sizes) -> int:
     """In multiply-adds, for the operators that are worth a list of their own."""
     if node.target is torch.ops.aten._log_softmax.default:
-        *rows, width = (1, *map(sizes.hint, node.meta["type"].shape))
-        return math.prod(rows) * width * _PER_LOGIT if width >= LEAST_WIDTH else 0
+        shape = [1, *map(sizes.hint, node.meta["type"].shape)]
+        return math.prod(shape) * _PER_LOGIT if shape[-1] >= LEAST_WIDTH else 0
     if node.target not in PRODUCTS:
         return 0
     left, right = (x.meta["type"].shape for x in operands_of(node)[-2:])
