@@ -133,6 +133,10 @@ def _cross(a: Tensor, b: Tensor, dim: int = -1) -> Any:
     return torch.stack([x[i] * y[j] - x[j] * y[i] for i, j in ((1, 2), (2, 0), (0, 1))], dim)
 
 
+def _has_a_gain_for_each_slice(v: Tensor, g: Tensor, dim: int) -> bool:
+    return v.dim() > 0 and dim in (0, v.dim() - 1) and g.numel() == v.shape[dim]
+
+
 def _sum_of_each_slice(x: Tensor, dim: int) -> Tensor:
     others = [other for other in range(x.dim()) if other != dim]
     return x.sum(others, keepdim=True) if others else x
@@ -141,7 +145,7 @@ def _sum_of_each_slice(x: Tensor, dim: int) -> Tensor:
 @_OURS(aten._weight_norm_interface.default)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
     """PyTorch's own differs from eager for a vector, and for gains that do not broadcast."""
-    if dim not in (0, v.dim() - 1) or v.dim() == 0 or g.numel() != v.shape[dim]:
+    if not _has_a_gain_for_each_slice(v, g, dim):
         return NotImplemented
     norms = _sum_of_each_slice(_widened(v).square(), dim).sqrt()
     return (v * (g.reshape_as(norms) / norms)).to(v.dtype), norms.reshape_as(g)
@@ -149,7 +153,7 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Any:
 
 @_OURS(aten._weight_norm_interface_backward.default)
 def _weight_norm_backward(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
-    if dim not in (0, v.dim() - 1) or v.dim() == 0 or g.numel() != v.shape[dim]:
+    if not _has_a_gain_for_each_slice(v, g, dim):
         return NotImplemented
     along = _sum_of_each_slice(_widened(grad) * v, dim)
     gain, norms = _widened(g).reshape_as(along), norms.reshape_as(along)

@@ -1,4 +1,4 @@
-"""Finds the line that makes a product compute rows which a later mask throws away."""
+"""Finds the line that makes a costly operator compute rows which a later mask throws away."""
 
 from __future__ import annotations
 
@@ -13,10 +13,8 @@ from torchweft.graph.rows.analysis import Analysis, is_backward, is_view, maker
 from torchweft.graph.rows.masks import ALL
 
 
-def obstacles(
-    graph: Graph, analysis: Analysis, products: Sequence[Node]
-) -> dict[Remark, list[Node]]:
-    """With the products that each one holds up."""
+def obstacles(graph: Graph, analysis: Analysis, costly: Sequence[Node]) -> dict[Remark, list[Node]]:
+    """With the costly nodes that each one holds up."""
     whole_reader: dict[Node, Node] = {}
     masked: set[Node] = set()  # What a mask would have narrowed, if nothing else needed it.
     causes: dict[Node, Remark] = {}
@@ -39,7 +37,7 @@ def obstacles(
                 causes[operand] = causes[node]
     bits = {bit for mask in set(analysis.need.values()) for term in mask.terms for bit in term}
     found = defaultdict(list)
-    for node in products:
+    for node in costly:
         rows = analysis.signatures[node].extents[0]
         if node in causes and not is_backward(node) and any(x.tells_apart(rows) for x in bits):
             found[causes[node]].append(node)
