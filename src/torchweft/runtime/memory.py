@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 
 from torchweft.compat.attributes import handle_of
 from torchweft.compat.private import empty_strided_cpu, storage_use_count
+from torchweft.runtime.pages import prefer_huge_pages, reserve
 
 # The system's allocator keeps smaller blocks mapped by itself.
 _SMALLEST_POOLED_BYTES = 128 * 1024
@@ -39,8 +40,8 @@ class Memory:
         thread = self._thread
         if getattr(thread, "size", -1) < size:
             thread.size, thread.block = -1, None
-            thread.block = UntypedStorage(size, device="cpu")
-            thread.address, thread.size = thread.block.data_ptr(), size
+            thread.address, thread.block = reserve(size)
+            thread.size = size
         return thread.address
 
     def tensor(
@@ -87,6 +88,7 @@ class Memory:
             if not self._blocks[other]:
                 del self._blocks[other]
         block = UntypedStorage(size, device="cpu")
+        prefer_huge_pages(block.data_ptr(), size)
         self._blocks.setdefault(size, []).append(block)
         return block
 
