@@ -4,12 +4,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: test quick-tests test-long test-browser test-cubins test-processors test-gpu hardware-report
-.PHONY: cubins gpu-counts digest lint demo bench jobs conformance fuzz sanitize operators
+.PHONY: test quick-tests test-long test-browser test-cubins test-processors test-arm test-gpu
+.PHONY: hardware-report cubins gpu-counts digest lint demo bench jobs conformance fuzz sanitize operators
 
 # Two workers share the cores, so neither's idle threads may spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal
-QUICK := -m "not (long or browser or cubins or other_width)"
+QUICK := -m "not (long or browser or cubins or arm or other_width)"
 
 # mypy keeps only one core busy, so it runs beside the tests.
 test: $(INSTALLED)
@@ -40,6 +40,10 @@ test-processors: $(INSTALLED)
 			OMP_NUM_THREADS=$$4 MKL_DYNAMIC=false $${5:+ATEN_CPU_CAPABILITY=$$5} \
 			$(PYTEST) $(QUICK) $(KERNEL_TESTS) $(ARGS) || status=1; \
 	done; exit $$status
+
+# Debian has what it needs in gcc-aarch64-linux-gnu and qemu-user. ARM_CC and ARM_QEMU name others.
+test-arm: $(INSTALLED)
+	$(PYTEST) -m arm tests/targets/cpu/test_arm.py $(ARGS)
 
 # It uses the Python at hand, whose PyTorch is a CUDA build, and so needs no network.
 test-gpu:

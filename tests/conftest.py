@@ -14,6 +14,7 @@ MARKS = (
     "long: run by `make test-long`",
     "browser: needs chromium; run by `make test-browser`",
     "cubins: run by `make test-cubins`",
+    "arm: needs qemu and a compiler for Arm; run by `make test-arm`",
     "other_width: built for another vector width; run by `make test-processors`",
 )
 
