@@ -1,8 +1,10 @@
 # Every target sets up .venv first. ARGS goes to the target's command: make bench ARGS="mlp gru".
+# Another Python needs its own environment: make test PYTHON=python3.14 VENV=.venv-3.14.
 
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALLED := .venv/.installed
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
 
 .PHONY: test quick-tests test-long test-browser test-cubins test-processors test-arm test-gpu
 .PHONY: hardware-report cubins gpu-counts digest lint demo bench jobs conformance fuzz sanitize operators
@@ -75,13 +77,13 @@ demo: $(INSTALLED)
 
 # The race writes no bytecode, and no start time should include compiling Python.
 bench: $(INSTALLED)
-	-$(BIN)/python -m compileall -qq -j 0 .venv/lib src
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib src
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
 # Only this target installs the jobs' libraries. No run's time should include compiling Python.
 jobs: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 -e ".[jobs]"
-	-$(BIN)/python -m compileall -qq -j 0 .venv/lib src
+	-$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib src
 	$(BIN)/python benchmarks/run_jobs.py $(ARGS)
 
 conformance: $(INSTALLED)
@@ -112,9 +114,9 @@ operators: $(INSTALLED)
 # that pip leaves idle compiles PyTorch's, which every process needs.
 unexport PYTHONDONTWRITEBYTECODE
 $(INSTALLED): pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --no-compile "pip>=25.2"
 	$(BIN)/python -m pip install --no-compile torch==2.13.0
-	$(BIN)/python -m compileall -qq .venv/lib/*/site-packages/torch .venv/lib/*/site-packages/sympy & \
+	$(BIN)/python -m compileall -qq $(addprefix $(VENV)/lib/*/site-packages/,torch sympy) & \
 	$(BIN)/python -m pip install --no-compile -e ".[dev]"; status=$$?; kill $$! 2>/dev/null; exit $$status
 	touch $@
