@@ -32,6 +32,16 @@ INLINED Ahead block_after(const Product *x, int64_t p, int64_t j, int64_t n, int
     return part_ahead(x->b, p, j, k, n, fetches);
 }
 
+// A packed b is a matrix with a row for each panel.
+INLINED Ahead packed_block_after(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k) {
+    int64_t fetches = count_tiles(x->m, n) * divide_up(k, STEPS_PER_FETCH);
+    if (j + n < x->n) j += n, n = MIN(x->n - j, n);
+    else if (p + k < x->k) j = 0, p += k;
+    else return (Ahead){0};
+    Matrix panels = {x->b.at, x->k * PANEL, 1};
+    return part_ahead(panels, j / PANEL, p * PANEL, divide_up(n, PANEL), k * PANEL, fetches);
+}
+
 // Adds what the k x n block of b at row p and column j contributes to c.
 INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k,
                             Source source, int pack_a, Ahead next_block) {
@@ -100,6 +110,7 @@ OUTLINED void multiply_blocks(const Product *x, Source source) {
         for (int64_t j = 0; j < x->n; j += width) {
             int64_t n = MIN(x->n - j, width), k = MIN(x->k - p, depth);
             Ahead next_block = is_far ? block_after(x, p, j, n, k) : (Ahead){0};
+            if (source == PACKED && !x->walks) next_block = packed_block_after(x, p, j, n, k);
             multiply_block(x, p, j, n, k, source, pack_a, next_block);
         }
 }
