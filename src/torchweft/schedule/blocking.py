@@ -9,6 +9,8 @@ from torchweft.ir.machine import Machine
 from torchweft.ir.microkernels import Blocking
 from torchweft.schedule.loop_order import step_of
 
+_SHORT_ROWS = 96
+
 
 def choose_blocking(
     extents: Shape, left: Load, right: Load, machine: Machine, is_invariant: bool
@@ -42,4 +44,6 @@ def choose_blocking(
     is_tall = rows >= 8 * max(columns, depth)
     if (left_is_transposed and not is_tall) or rows < 16 or right_bytes > affordable:
         return Blocking.BLOCKS
-    return Blocking.ROWS if machine.saves_memory else Blocking.PACKED_ROWS
+    # One or two tiles do better to pack a small operand themselves, where it stays in cache.
+    is_short = rows <= _SHORT_ROWS and right_bytes <= machine.l2_bytes // 4
+    return Blocking.ROWS if machine.saves_memory or is_short else Blocking.PACKED_ROWS

@@ -98,14 +98,17 @@ OUTLINED void multiply_blocks(const Product *x, Source source) {
     if (source == TO_PACK && x->b.col == 1) {
         if (b_span <= (x->m > 12 * ROWS ? L1_REALS : BLOCK_REALS)) source = IN_PLACE;
         // With little reuse, stream a large b a few rows at a time.
-        else if (x->m <= 2 * ROWS) source = IN_PLACE, depth = MIN(STREAMS * MIN(x->m, 4), depth);
+        else if (x->m <= 2 * ROWS) source = IN_PLACE, depth = STREAMS;
     }
     // A strip of walked columns takes a cache line for each step, and the next strip wants them.
     if (x->walks && x->walks[1].digits->stride != 1) depth = DEPTH / 4;
     depth = even_step(x->k, depth, STREAMS);
     int64_t width = even_step(x->n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
-    int is_far = source == TO_PACK && x->k * x->n > BLOCK_REALS && !x->walks &&
-                 (x->b.col == 1 || x->b.row == 1);
+    int is_far = source == TO_PACK && x->k * x->n > BLOCK_REALS;
+    // A thin weight's gradient takes a long, cold activation in pieces, with little work on each.
+    if (source == IN_PLACE && x->a.row == 1 && x->m >= 4 * ROWS && x->b.row == x->n)
+        is_far = x->k * x->n > L1_REALS;
+    is_far &= !x->walks && (x->b.col == 1 || x->b.row == 1);
     for (int64_t p = 0; p < x->k; p += depth)
         for (int64_t j = 0; j < x->n; j += width) {
             int64_t n = MIN(x->n - j, width), k = MIN(x->k - p, depth);
