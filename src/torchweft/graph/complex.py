@@ -23,8 +23,7 @@ from torchweft.core.devices import has_target
 from torchweft.core.graph import TensorType, add_node, tensor_types
 from torchweft.graph.simplify import simplify
 from torchweft.graph.spectra import prune_transforms
-from torchweft.lowering.builder import Declined, Rules, require
-from torchweft.lowering.lower import schema_arguments
+from torchweft.lowering.builder import Declined, Rules, require, schema_arguments
 
 aten = torch.ops.aten
 RULES = Rules()

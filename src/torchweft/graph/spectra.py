@@ -19,7 +19,7 @@ from torchweft.core.graph import TensorType, add_node, copy_graph
 from torchweft.graph.fourier import TRANSFORMS, Products, Runs, Transform, count
 from torchweft.graph.simplify import without_dead_nodes
 from torchweft.ir.index import may_overlap
-from torchweft.lowering.lower import schema_arguments
+from torchweft.lowering.builder import schema_arguments
 
 aten = torch.ops.aten
 

@@ -11,7 +11,7 @@ import sympy
 import torch
 
 from torchweft.compat.attributes import schema_of
-from torchweft.compat.private import OpOverloadPacket
+from torchweft.compat.private import OpOverload, OpOverloadPacket
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir import stages
@@ -61,6 +61,14 @@ def overloads(ops: Iterable[Any]) -> list[Any]:
             if returns_tensors and not schema.is_mutable and not named:
                 found.append(overload)
     return found
+
+
+def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Every argument by position, with defaults filled in."""
+    if not isinstance(op, OpOverload):
+        return list(args)
+    omitted = schema_of(op).arguments[len(args) :]
+    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)]
 
 
 class Rules(dict[Any, Rule]):

@@ -1,4 +1,4 @@
-"""Gathers, scatters, embeddings and the loss that picks a label. Every index is checked."""
+"""Gathers, scatters, embeddings and the loss that picks a label. Indices are checked."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr, Fault
 from torchweft.ir.index import Index, Shape, Size
 from torchweft.lowering.builder import Builder, Declined, Rules, require, write
+from torchweft.lowering.ranges import has_valid_indices
 from torchweft.lowering.values import Value, broadcast_shape, filled, lazy, replaced
 from torchweft.lowering.views import zeros
 
@@ -38,15 +39,23 @@ def _pick(value: Expr, extent: Size, fault: Fault | None, wraps: bool = False) -
     return ex.Indirect(value.to(DType.I64), extent, wraps, fault).index
 
 
+def _if_possible(b: Builder, fault: Fault) -> Fault | None:
+    return None if has_valid_indices(b.origin.node, b.sizes) else fault
+
+
 def _unchecked(atom: ix.Atom) -> Index:
     return (replace(atom, fault=None) if isinstance(atom, ex.Indirect) else atom).index
 
 
 def _gather(b: Builder, x: Value, shape: Shape, source: Coordinates) -> Value:
+    is_valid = has_valid_indices(b.origin.node, b.sizes)
+
     def element(*at: Index) -> Expr:
         coordinates = tuple(source(*at))
         if b.is_repeat:  # The first time checked these, and a late check would hold up updates.
             return x.at(*(ix.replace(index, _unchecked) for index in coordinates))
+        if is_valid:
+            return x.at(*coordinates)
         checks = tuple(atom.index for atom in ex.indirects(coordinates))
         return ex.Checked(x.dtype, (x.at(*coordinates),), checks)
 
@@ -57,7 +66,7 @@ def _at_least_1d(x: Value) -> Value:
     return x if x.rank else x.reshape([1])
 
 
-def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Coordinates]:
+def _advanced(b: Builder, x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Coordinates]:
     """The shape of `x[indices]`, and where each of its elements is in `x`."""
     given = {dim: index for dim, index in enumerate(indices) if index}
     if not given or any(index.dtype not in (DType.I32, DType.I64) for index in given.values()):
@@ -67,13 +76,13 @@ def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Coordin
     # Adjacent indices leave their dimensions in place; separated ones move them to the front.
     start = min(given) if max(given) - min(given) + 1 == len(given) else 0
     stop = start + len(common)
-    kept = [x.shape[dim] for dim in others]
+    kept, fault = [x.shape[dim] for dim in others], _if_possible(b, _INDEX_ERROR)
 
     def source(*at: Index) -> list[Index]:
         found = dict(zip(others, at[:start] + at[stop:], strict=True))
         for dim, index in given.items():
             value = index.expand(common).at(*at[start:stop])
-            found[dim] = _pick(value, x.shape[dim], _INDEX_ERROR, wraps=True)
+            found[dim] = _pick(value, x.shape[dim], fault, wraps=True)
         return [found[dim] for dim in range(x.rank)]
 
     return (*kept[:start], *common, *kept[start:]), source
@@ -81,7 +90,7 @@ def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Coordin
 
 @RULES(aten.index.Tensor, aten._unsafe_index.Tensor)
 def index(b: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
-    return _gather(b, x, *_advanced(x, indices))
+    return _gather(b, x, *_advanced(b, x, indices))
 
 
 @RULES(aten.index_put.default, aten._unsafe_index_put, aten._index_put_impl.default)
@@ -94,7 +103,7 @@ def index_put(b: Builder, x: Value, indices: Any, values: Value, adds: bool, *_:
             return ex.select(chosen, old + new if adds else new, old).to(x.dtype)
 
         return b.each(put, x.widened, mask, values.to(x.dtype).widened.reshape(()))
-    shape, source = _advanced(x, indices)
+    shape, source = _advanced(b, x, indices)
     extra = max(values.rank - len(shape), 0)
     wanted = zip(values.shape[::-1], (*shape[::-1], *[1] * extra), strict=False)
     require(values.dtype is x.dtype and all(n in (1, m) for n, m in wanted))
@@ -102,7 +111,9 @@ def index_put(b: Builder, x: Value, indices: Any, values: Value, adds: bool, *_:
     return b.update(x, write(values.expand(shape), source, adds))
 
 
-def _along(x: Value, dim: int, places: Value, fault: Fault, wraps: bool = False) -> Coordinates:
+def _along(
+    x: Value, dim: int, places: Value, fault: Fault | None, wraps: bool = False
+) -> Coordinates:
     """Each slice along `dim` goes to, or comes from, the place that a vector names."""
     require(places.rank <= 1)
     places = _at_least_1d(places)
@@ -112,7 +123,7 @@ def _along(x: Value, dim: int, places: Value, fault: Fault, wraps: bool = False)
 @RULES(aten.index_select.default)
 def index_select(b: Builder, x: Value, dim: int, places: Value) -> Value:
     x, dim = _at_least_1d(x), x.dim(dim)
-    source = _along(x, dim, places, _RUNTIME_ERROR if dim == 1 else _BAD_ROW)
+    source = _along(x, dim, places, _if_possible(b, _RUNTIME_ERROR if dim == 1 else _BAD_ROW))
     return _gather(b, x, replaced(x.shape, dim, places.count), source).reshape(b.out.shape)
 
 
@@ -128,7 +139,7 @@ def index_add(b: Builder, x: Value, dim: int, places: Value, terms: Value, alpha
     if alpha != 1:
         factor = b.number(alpha, x.dtype.compute)
         terms = lazy(lambda term: (term * factor).to(x.dtype), terms.widened)
-    target = _along(x, dim, places, _RUNTIME_ERROR if as_scatter else _BAD_ROW)
+    target = _along(x, dim, places, _if_possible(b, _RUNTIME_ERROR if as_scatter else _BAD_ROW))
     return b.update(x, write(terms, target, accumulates=True)).reshape(b.out.shape)
 
 
@@ -136,7 +147,7 @@ def index_add(b: Builder, x: Value, dim: int, places: Value, terms: Value, alpha
 def index_copy(b: Builder, x: Value, dim: int, places: Value, slices: Value) -> Value:
     x, dim = _at_least_1d(x), x.dim(dim)
     _require_slices(x, dim, places, _at_least_1d(slices))
-    target = _along(x, dim, places, _INDEX_ERROR)
+    target = _along(x, dim, places, _if_possible(b, _INDEX_ERROR))
     return b.update(x, write(_at_least_1d(slices), target)).reshape(b.out.shape)
 
 
@@ -152,14 +163,15 @@ def index_fill(b: Builder, x: Value, dim: int, places: Value, value: Any) -> Val
     return b.update(x, write(slices, target)).reshape(b.out.shape)
 
 
-def _elementwise(x: Value, dim: int, places: Value) -> Coordinates:
-    return lambda *at: replaced(at, dim, _pick(places.at(*at), x.shape[dim], _RUNTIME_ERROR))
+def _elementwise(b: Builder, x: Value, dim: int, places: Value) -> Coordinates:
+    fault = _if_possible(b, _RUNTIME_ERROR)
+    return lambda *at: replaced(at, dim, _pick(places.at(*at), x.shape[dim], fault))
 
 
 @RULES(aten.gather.default)
 def gather(b: Builder, x: Value, dim: int, places: Value, _: bool) -> Value:
     x, places = _at_least_1d(x), _at_least_1d(places)
-    return _gather(b, x, places.shape, _elementwise(x, x.dim(dim), places)).reshape(b.out.shape)
+    return _gather(b, x, places.shape, _elementwise(b, x, x.dim(dim), places)).reshape(b.out.shape)
 
 
 @RULES(aten.scatter.src, aten.scatter.value)
@@ -168,7 +180,7 @@ def scatter(b: Builder, x: Value, dim: int, places: Value, src: Any, adds: bool 
     values, dim = src.view(places.shape, lambda *at: at[: src.rank]), x.dim(dim)
     if places.shape == replaced(x.shape, dim, 1):
         return _one_in_each_line(b, x, dim, places, values, adds).reshape(b.out.shape)
-    return b.update(x, write(values, _elementwise(x, dim, places), adds)).reshape(b.out.shape)
+    return b.update(x, write(values, _elementwise(b, x, dim, places), adds)).reshape(b.out.shape)
 
 
 def _one_in_each_line(
@@ -181,7 +193,9 @@ def _one_in_each_line(
         return ex.select(position.eq(place.to(DType.I64)), new, old)
 
     positions = Value(x.shape, DType.I64, lambda *at: ex.position(at[dim]))
-    return b.each(put, x, positions, checked_index(b, places, x.shape[dim], None), values)
+    if not has_valid_indices(b.origin.node, b.sizes):
+        places = checked_index(b, places, x.shape[dim], None)
+    return b.each(put, x, positions, places, values)
 
 
 RULES(aten.scatter_add.default)(lambda *args: scatter(*args, adds=True))

@@ -25,7 +25,14 @@ from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape
 from torchweft.ir.machine import Machines
 from torchweft.ir.stages import Call, InMemory, Loop, Materialised, Origin, TensorProgram
-from torchweft.lowering.builder import BetterInPyTorch, Builder, Declined, Expected, require
+from torchweft.lowering.builder import (
+    BetterInPyTorch,
+    Builder,
+    Declined,
+    Expected,
+    require,
+    schema_arguments,
+)
 from torchweft.lowering.calls import is_traced_wrongly, operands_of, workspaces_of
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LIBRARY_CALLS, LOWERINGS
@@ -61,14 +68,6 @@ def _lower(graph: Graph, b: Builder, saved: int, strides: Mapping[int, Shape]) -
         lowering.materialised(node, keeps_strides=n < returned) for n, node in enumerate(results)
     )
     return TensorProgram(inputs, (*b.steps,), outputs, saved, lowering.values(), (*b.conditions,))
-
-
-def schema_arguments(op: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Any]:
-    """Every argument by position, with defaults filled in."""
-    if not isinstance(op, OpOverload):
-        return list(args)
-    omitted = schema_of(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in omitted)]
 
 
 def _scalars(op: Any, arguments: list[Any]) -> list[float]:
