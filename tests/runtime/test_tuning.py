@@ -1,5 +1,7 @@
 """`search_space`, and the profile that shows what there is to tune."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.testing import assert_close
 
 import torchweft as weft
 from torchweft.targets import tuning
+from torchweft.targets.bench import Choice
 from torchweft.targets.cpu.target import CpuBench
 
 
@@ -56,12 +59,32 @@ def test_a_candidate_with_a_wrong_result_is_not_chosen(searches, monkeypatch):
     remembered = tuning._remembered
 
     def instant_unless_default(bench, kernel):
-        return launcher(bench, kernel) if kernel.stretch == (1, 1) else lambda: 0
+        is_default = (kernel.stretch, kernel.tactics) == Choice()
+        return launcher(bench, kernel) if is_default else lambda: 0
 
     monkeypatch.setattr(CpuBench, "_launcher", instant_unless_default)
-    monkeypatch.setattr(tuning, "_remembered", lambda *a: chosen.append(remembered(*a)) or (1, 1))
+    monkeypatch.setattr(tuning, "_remembered", lambda *a: chosen.append(remembered(*a)) or Choice())
     weft.compile(block, search_space=2)(*arguments())
-    assert set(chosen) == {(1, 1)}
+    assert set(chosen) == {Choice()}
+
+
+def test_chosen_tactics_reach_the_products_and_repeat_bit_for_bit(searches, monkeypatch):
+    launcher, args = CpuBench._launcher, (torch.randn(200, 700), torch.randn(700, 90))
+
+    def slow_unless_shallowest(bench, kernel):
+        return partial(launcher(bench, kernel)) if kernel.tactics & 4 else launcher(bench, kernel)
+
+    def product(**options):
+        torch.compiler.reset()
+        return weft.compile(lambda x, w: x @ w, **options)(*args)
+
+    monkeypatch.setattr(CpuBench, "_launcher", slow_unless_shallowest)
+    monkeypatch.setattr(CpuBench, "_seconds", lambda _, run: 1 if isinstance(run, partial) else 2)
+    plain, tuned = product(), product(search_space=1)
+    monkeypatch.setattr(CpuBench, "_seconds", lambda *_: 1)
+    assert_close(tuned, torch.mm(*args), rtol=1e-4, atol=1e-3)
+    assert not torch.equal(tuned, plain)  # Shallower blocks sum in another order.
+    assert torch.equal(tuned, product(search_space=1))
 
 
 def test_a_profile_times_every_kernel_beside_its_floors():

@@ -207,6 +207,8 @@ class Kernel:
     trip: ix.Trip | None = None
     """Neighbours with the same counter are a loop's body. If the body is one kernel, each tile
     makes all the trips by itself."""
+    tactics: int = 0
+    """Flags with which tuning overrules the choices of the target's routines."""
 
     @property
     def trips(self) -> Size:

@@ -1,4 +1,4 @@
-"""Runs one kernel on made-up data with other tile sizes, checks each result, and times it."""
+"""Runs one kernel on made-up data with other tiles and tactics, and finds the fastest."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import itertools
 import math
 import timeit
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -17,10 +17,16 @@ from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Kernel
 from torchweft.lowering.values import TORCH_TYPES
 
-Stretch = tuple[float, float]
-_ROUNDS = {1: 5, 2: 9}
+_ROUNDS = {1: 3, 2: 6}
 # A candidate must win by more than noise would.
 _MARGIN = 0.96
+
+
+class Choice(NamedTuple):
+    """The fields of a `Kernel` that tuning sets."""
+
+    stretch: tuple[float, float] = 1, 1
+    tactics: int = 0
 
 
 class Bench(ABC):
@@ -46,26 +52,52 @@ class Bench(ABC):
     def _seconds(self, launch: Callable[[], object]) -> float:
         return timeit.timeit(launch, number=1)
 
-    def best(self, level: int) -> Stretch:
+    def _tactic_choices(self) -> Sequence[Sequence[int]]:
+        """Flags of `Kernel.tactics`, in groups of which each gives at most one."""
+        return ()
+
+    def best(self, level: int) -> Choice:
+        """Settles the tiles, and then the tactics: in one race, or at level 2 in one a group."""
+        kernel, (first, second) = self._kernel, self._STRETCHES[level]
+        expected = self._results(self._launcher(kernel))
+        if expected is not None:  # The made-up data may raise.
+            stretches = itertools.product((1, *first), (1, *second))
+            rivals = [replace(kernel, stretch=stretch) for stretch in stretches]
+            kernel = self._winner(kernel, rivals, expected, level)
+            groups = self._tactic_choices()
+            for flags in groups if level == 2 else [[*itertools.chain(*groups)]]:
+                rivals = [replace(kernel, tactics=kernel.tactics | flag) for flag in flags]
+                kernel = self._winner(kernel, rivals, expected, level)
+        return Choice(kernel.stretch, kernel.tactics)
+
+    def _winner(
+        self, holder: Kernel, rivals: Iterable[Kernel], expected: list[torch.Tensor], level: int
+    ) -> Kernel:
+        """The fastest rival must be right, and must win again: among many, one is always lucky."""
         distinct: dict[Hashable, Kernel] = {}
-        first, second = self._STRETCHES[level]
-        for stretch in itertools.product((1, *first), (1, *second)):
-            candidate = replace(self._kernel, stretch=stretch)
-            distinct.setdefault(self._schedule(candidate), candidate)
-        launches = {kernel.stretch: self._launcher(kernel) for kernel in distinct.values()}
-        expected = self._results(launches[1, 1])
-        if expected is None:  # The made-up data raises.
-            return 1, 1
-        for stretch, launch in list(launches.items()):
-            found = self._results(launch)
-            if found is None or not all(map(_agree, found, expected)):
-                del launches[stretch]
+        for kernel in (holder, *rivals):
+            distinct.setdefault(self._schedule(kernel), kernel)
+        if len(distinct) == 1:
+            return holder
+        launches = {kernel: self._launcher(kernel) for kernel in distinct.values()}
+        seconds = self._race(launches, _ROUNDS[level])
+        for rival in sorted(seconds, key=seconds.__getitem__):
+            if seconds[rival] >= _MARGIN * seconds[holder]:
+                break
+            found = self._results(launches[rival])
+            if found is not None and all(map(_agree, found, expected)):
+                again = self._race({k: launches[k] for k in (holder, rival)}, 2 * _ROUNDS[level])
+                return rival if again[rival] < _MARGIN * again[holder] else holder
+        return holder
+
+    def _race(
+        self, launches: Mapping[Kernel, Callable[[], object]], rounds: int
+    ) -> dict[Kernel, float]:
         seconds = dict.fromkeys(launches, math.inf)
-        for _, (stretch, launch) in itertools.product(range(_ROUNDS[level]), launches.items()):
+        for _, (kernel, launch) in itertools.product(range(rounds), launches.items()):
             self._restore()
-            seconds[stretch] = min(seconds[stretch], self._seconds(launch))
-        seconds[1, 1] *= _MARGIN
-        return min(seconds, key=seconds.__getitem__)
+            seconds[kernel] = min(seconds[kernel], self._seconds(launch))
+        return seconds
 
     def _restore(self) -> None:
         for buffer, content in self._before.items():
@@ -85,6 +117,6 @@ def made_up(buffer: Buffer, generator: torch.Generator) -> torch.Tensor:
 
 
 def _agree(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Tiles change only the order of sums."""
+    """Tiles and tactics change only the order of sums."""
     found, expected = found.double().nan_to_num(0, 0, 0), expected.double().nan_to_num(0, 0, 0)
     return bool((found - expected).norm() <= 1e-2 * expected.norm() + 1e-3 * len(expected) ** 0.5)

@@ -1,4 +1,4 @@
-"""Times other tile sizes for the heavy kernels, and remembers the best."""
+"""Times other tiles and tactics for the heavy kernels, and remembers the best."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torchweft.ir import index as ix
 from torchweft.ir.loops import Kernel, Program
 from torchweft.ir.machine import Machines
 from torchweft.runtime.cache import digest, open_cache
-from torchweft.targets.bench import Stretch
+from torchweft.targets.bench import Choice
 from torchweft.targets.target import Code
 
 # A heavy kernel takes at least this share of its program, with those that are the same as it.
@@ -24,9 +24,9 @@ def tune(program: Program, code: Mapping[Kernel, Code], machines: Machines, leve
     def key_of(kernel: Kernel) -> str:
         shapes = [[*map(ix.hint, nest.extents)] for nest in kernel.nests]
         machine, rows = machines(kernel.device), ix.hint(kernel.rows)
-        return digest("tuning", level, code[kernel].identity(kernel), machine, rows, shapes)
+        return digest("choice", level, code[kernel].identity(kernel), machine, rows, shapes)
 
-    def best(kernel: Kernel) -> Stretch:
+    def best(kernel: Kernel) -> Choice:
         return code[kernel].bench(kernel).best(level)
 
     alike: dict[str, list[Kernel]] = {}
@@ -42,12 +42,13 @@ def tune(program: Program, code: Mapping[Kernel, Code], machines: Machines, leve
     ]
     tuned: dict[Kernel, Kernel] = {}
     for key in tqdm(heavy, "Weft is tuning", unit="kernel", leave=False, disable=None):
-        stretch = _remembered(key, partial(best, alike[key][0]))
-        tuned |= {kernel: replace(kernel, stretch=stretch) for kernel in alike[key]}
+        stretch, tactics = _remembered(key, partial(best, alike[key][0]))
+        tuned |= {k: replace(k, stretch=stretch, tactics=tactics) for k in alike[key]}
     return replace(program, steps=tuple(tuned.get(step, step) for step in program.steps))
 
 
-def _remembered(key: str, find: Callable[[], Stretch]) -> Stretch:
+def _remembered(key: str, find: Callable[[], Choice]) -> Choice:
     with open_cache() as cache:
         entry = cache.find(key) or cache.write(key, json.dumps(find()).encode(), ".json")
-        return tuple(json.loads(entry.read_text()))
+        stretch, tactics = json.loads(entry.read_text())
+        return Choice(tuple(stretch), tactics)

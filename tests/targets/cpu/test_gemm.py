@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from widths import WIDTHS, at_width
+
+from torchweft.targets.cpu.microkernels import TACTIC_CHOICES
 
 SOURCE = Path(__file__).parents[3] / "src/torchweft/targets/cpu/support/gemm.c"
 FLAGS = [
@@ -67,7 +70,7 @@ class Routine:
     def __init__(self, library, suffix):
         self.dtype = np.dtype(np.float32 if suffix == "f32" else np.float64)
         self.gemm, self.pack, self.gemm_packed = (
-            getattr(library, f"{name}_{suffix}") for name in ("gemm", "gemm_pack", "gemm_packed")
+            getattr(library, f"gemm_{name}_{suffix}") for name in ("strided", "pack", "packed")
         )
         self.walked, self.walked_packed = (
             getattr(library, f"gemm_{name}_{suffix}") for name in ("walked", "walked_packed")
@@ -89,11 +92,11 @@ class Routine:
         view[...] = values
         return view
 
-    def multiply(self, a, b, c, accumulate, prepack, walks):
+    def multiply(self, a, b, c, accumulate, prepack, walks, tactics):
         (m, k), n = a.shape, b.shape[1]
         left = walks or strided(a)
         workspace, workspace_guard = guarded(2 * L2_BYTES // self.dtype.itemsize, self.dtype)
-        output = [*strided(c)[:2], int(accumulate), address(workspace)]
+        output = [*strided(c)[:2], int(accumulate), address(workspace), tactics]
         if prepack:
             packed, packed_guard = guarded(k * -(-n // 64) * 64, self.dtype)
             for first in reversed(range(0, n, 128)):
@@ -106,19 +109,19 @@ class Routine:
             (self.walked if walks else self.gemm)(*integers(m, n, k), *left, *strided(b), *output)
         assert (workspace_guard == GUARD).all()
 
-    def check(self, a, b, walks=None):
+    def check(self, a, b, walks=None, tactics=0):
         (m, k), n = a.shape, b.shape[1]
         with np.errstate(invalid="ignore"):
             product = np.einsum("ip,pj->ij", a.astype(np.float64), b.astype(np.float64))
         magnitude = np.einsum("ip,pj->ij", *(np.where(np.isfinite(x), abs(x), 0) for x in (a, b)))
         tolerance = 4 * np.sqrt(k) * np.finfo(self.dtype).eps * (magnitude + 1)
         for accumulate, prepack in itertools.product((False, True), repeat=2):
-            case = f"{m=} {n=} {k=} {a.strides=} {b.strides=} {accumulate=} {prepack=}"
+            case = f"{m=} {n=} {k=} {a.strides=} {b.strides=} {accumulate=} {prepack=} {tactics=}"
             frame = np.full((m + 2, n + 5), GUARD, self.dtype)
             c = frame[1:-1, 1:-4]
             c[...] = self.random.standard_normal((m, n)) if accumulate else np.nan
             expected = product + c if accumulate else product
-            self.multiply(a, b, c, accumulate, prepack, walks)
+            self.multiply(a, b, c, accumulate, prepack, walks, tactics)
             assert np.isclose(c, expected, rtol=0, atol=tolerance, equal_nan=True).all(), case
             c[...] = GUARD
             assert (frame == GUARD).all(), case
@@ -153,6 +156,7 @@ def test_every_layout(routine):
         pytest.param([(103, 211, 263), (49, 131, 401), (50, 17, 131), (7, 1031, 67)], id="blocks"),
         pytest.param([(151, 80, 300), (11, 700, 150), (125, 64, 70)], id="fetched ahead"),
         pytest.param([(1, 1, 4099), (131, 1, 67), (1, 131, 67), (19, 4, 2111)], id="thin"),
+        pytest.param([(301, 7, 83), (29, 150, 90)], id="streamed"),
         pytest.param([(37, 41, 1), (37, 41, 2), (37, 1, 1), (1, 8209, 1)], id="shallow"),
         pytest.param([(0, 5, 3), (5, 0, 3), (5, 19, 0), (0, 0, 0)], id="empty"),
     ],
@@ -171,6 +175,24 @@ def test_windows_are_read_in_place(routine, shape):
         a, (start, rows, depth) = windows.matrix, windows.arguments()
         routine.check(a, routine.matrix(a.shape[1], n, layout), [start, rows, depth])
         routine.check(a.T, routine.matrix(a.shape[0], n, layout), [start, depth, rows])
+
+
+def test_the_tuner_knows_every_tactic():
+    flags = re.findall(r"GEMM_\w+ = (\d+)", SOURCE.with_suffix(".h").read_text())
+    assert [*map(int, flags)] == [*itertools.chain(*TACTIC_CHOICES)]
+
+
+def test_tactics(routine):
+    alone = itertools.chain(*TACTIC_CHOICES)
+    together = (sum(group[n] for group in TACTIC_CHOICES) for n in (0, 1))
+    largest_workspace = 1 + 16 + 32
+    windows = Windows(routine.random.standard_normal((2, 9, 9, 37)).astype(routine.dtype), 1)
+    for tactics in (*alone, *together, largest_workspace):
+        for a_layout, b_layout in itertools.product(LAYOUTS[:2], repeat=2):
+            a, b = routine.matrix(71, 101, a_layout), routine.matrix(101, 135, b_layout)
+            routine.check(a, b, tactics=tactics)
+        b = routine.matrix(windows.matrix.shape[1], 71, "rows")
+        routine.check(windows.matrix, b, windows.arguments(), tactics)
 
 
 def test_infinities_and_nan_reach_only_their_own_sums(routine):

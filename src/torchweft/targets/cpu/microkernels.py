@@ -24,6 +24,10 @@ _GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#in
 # A multiple of the rows of every register tile in `gemm.c`.
 _PRODUCT_ROWS = 24
 _CYCLES_PER_MULTIPLY_ADD = 0.6
+TACTICS = ix.Symbol("tactics", 0, 0, None)
+"""Stands for a kernel's tactics among the arguments of a product."""
+TACTIC_CHOICES = ((1, 2, 4), (8, 16), (32, 64), (128, 256), (512, 1024))
+"""The flags of `gemm.h`, in groups that exclude each other."""
 
 
 @dataclass(frozen=True)
@@ -98,8 +102,9 @@ def write_matmul(nest: Matmul) -> NestFunction:
         b = f"{signature.pointer(right)[0]}" if is_packed else matrix(right, 3, 2)  # type: ignore[arg-type]
         a = walked(left) if is_walked else matrix(left, 1, 3)
         operands = f"{a}, {b}, {matrix(fold.target, 1)}"
-        name = f"gemm{'_walked' * is_walked}{'_packed' * is_packed}_{fold.value.dtype}"
-        return f"{name}({m}, {n}, {k}, {operands}, {accumulates}, tile->workspace);"
+        name = "_walked" * is_walked + "_packed" * is_packed or "_strided"
+        rest = f"{accumulates}, tile->workspace, {signature.symbol(TACTICS)}"
+        return f"gemm{name}_{fold.value.dtype}({m}, {n}, {k}, {operands}, {rest});"
 
     height = "tile->end - tile->begin"
     if nest.blocking is Blocking.DEPTH:
@@ -132,7 +137,8 @@ def write_grouped_matmul(nest: GroupedMatmul) -> NestFunction:
 
     def gemm(m: str, k: str) -> str:
         operands = f"{matrix(left, 1, 3)}, {matrix(right, 3, 2)}, {matrix(fold.target, 1)}"
-        return f"gemm_{fold.target.dtype}({m}, {columns}, {k}, {operands}, 0, tile->workspace);"
+        rest = f"0, tile->workspace, {signature.symbol(TACTICS)}"
+        return f"gemm_strided_{fold.target.dtype}({m}, {columns}, {k}, {operands}, {rest});"
 
     length = depth if nest.cuts_depth else rows
     advance = f"start = end, end = slice_end(*({matrix(ends)}), {length});"

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
 
-import torch
-
 from torchweft.core.options import Options
 from torchweft.ir import index as ix
 from torchweft.ir import plan
 from torchweft.ir.buffer import Buffer
 from torchweft.ir.loops import Kernel, Nest, Program, View
+from torchweft.ir.microkernels import GroupedMatmul, Matmul
+from torchweft.runtime.memory import process_memory
 from torchweft.runtime.processor import VECTOR_WIDTHS, Processor, host_processor
 from torchweft.schedule.tiles import block_limits, streamed_bytes
 from torchweft.targets.bench import Bench
@@ -24,6 +24,7 @@ from torchweft.targets.buffers import BufferTable, planned_faults
 from torchweft.targets.cpu import generate, library
 from torchweft.targets.cpu.launch import NativeTables, SegmentAction, entry_point
 from torchweft.targets.cpu.machine import Cpu
+from torchweft.targets.cpu.microkernels import TACTIC_CHOICES, TACTICS
 from torchweft.targets.cpu.nests import is_sortable
 from torchweft.targets.cpu.tables import ARENA, NOTHING, buffers_of, make_tables
 from torchweft.targets.cpu.tiling import choose_tiling
@@ -98,7 +99,7 @@ class CpuCode(Code):
         is_split = any(nest.is_split for nest in kernel.nests)
         return plan.Kernel(
             label,
-            nests=tuple(self._nest(nest, kernel.trip, table) for nest in kernel.nests),
+            nests=tuple(self._nest(nest, kernel, table) for nest in kernel.nests),
             scratch=table.numbers(kernel.scratch),
             rows=table.size(kernel.rows),
             cut="destinations" if is_scatter else "terms" if is_split else "rows",
@@ -110,7 +111,9 @@ class CpuCode(Code):
             body_length=length,
         )
 
-    def _nest(self, nest: Nest, trip: ix.Trip | None, table: BufferTable) -> plan.Nest:
+    def _nest(self, nest: Nest, kernel: Kernel, table: BufferTable) -> plan.Nest:
+        trip, tactics = kernel.trip, TACTICS.index
+
         def pointer(buffer: Buffer, offset: ix.Index) -> tuple[int, plan.Size, plan.Size]:
             step = ix.coefficient(offset, trip) if trip else 0
             start = offset - step * trip.index if trip else offset
@@ -121,7 +124,7 @@ class CpuCode(Code):
         return plan.Nest(
             function.name,
             pointers=tuple(itertools.starmap(pointer, function.pointers)),
-            sizes=table.sizes(function.sizes),
+            sizes=table.sizes(kernel.tactics if x == tactics else x for x in function.sizes),
             buffers=table.numbers(nest.buffers),
             partial=table.numbers(buffer for buffer in written if buffer.is_partial),
             faults=planned_faults(function.faults),
@@ -152,7 +155,7 @@ class CpuCode(Code):
 
 
 class CpuBench(Bench):
-    """Stretches a tile's height and width. They are arguments, so nothing is compiled."""
+    """Tries tiles of other sizes, and other tactics for products. Both are only arguments."""
 
     _STRETCHES = MappingProxyType(
         {1: ((0.5, 2), (0.5,)), 2: ((0.25, 0.5, 0.75, 1.5, 2, 4), (0.25, 0.5, 0.75))}
@@ -165,7 +168,11 @@ class CpuBench(Bench):
 
     def _schedule(self, kernel: Kernel) -> Hashable:
         segment = self._code.step([kernel], [""], self._table)
-        return choose_tiling(segment.kernels[0], segment, self._table.example)
+        return choose_tiling(segment.kernels[0], segment, self._table.example), kernel.tactics
+
+    def _tactic_choices(self) -> Sequence[Sequence[int]]:
+        has_products = any(isinstance(n, Matmul | GroupedMatmul) for n in self._kernel.nests)
+        return TACTIC_CHOICES if has_products else ()
 
     def _launcher(self, kernel: Kernel) -> Callable[[], object]:
         table, run = self._table, entry_point(self._library)
@@ -173,10 +180,10 @@ class CpuBench(Bench):
         places = {n: (ARENA + 1 + n, 0) for n in range(len(self._memory))}
         tables = make_tables(segment, table.buffers, places, table.example)
         native = NativeTables(tables, self._library)
-        arena = torch.zeros(tables.arena_bytes, dtype=torch.uint8, device="cpu")
 
         def launch() -> int:
-            bases = [0] * ARENA + [x.data_ptr() for x in (arena, *self._memory.values())]
+            arena = process_memory().arena(tables.arena_bytes)
+            bases = [0] * ARENA + [arena, *(x.data_ptr() for x in self._memory.values())]
             return run(native.address, struct.pack(f"{len(bases)}q", *bases), 0, 1)
 
         return launch

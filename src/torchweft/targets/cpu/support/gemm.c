@@ -6,7 +6,7 @@
 OUTLINED void multiply(const Product *x, Source source) {
     if (x->m == 0 || x->n == 0) return;
     Product flipped = {x->n, x->m, x->k, transposed(x->b), transposed(x->a), transposed(x->c),
-                       x->accumulate, x->workspace};
+                       x->accumulate, x->tactics, x->workspace};
     if (x->k == 0) {
         for (int64_t i = 0; i < x->m && !x->accumulate; i++)
             __builtin_memset(from(x->c, i, 0).at, 0, x->n * REAL_BYTES);
@@ -18,11 +18,11 @@ OUTLINED void multiply(const Product *x, Source source) {
 }
 
 #if GEMM_STRIDED
-void TYPED(gemm)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row, int64_t a_col,
-                 const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
-                 int accumulate, void *workspace) {
+void TYPED(gemm_strided)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row,
+                         int64_t a_col, const Real *b, int64_t b_row, int64_t b_col, Real *c,
+                         int64_t c_row, int accumulate, void *workspace, int tactics) {
     Product x = {m, n, k, {(Real *)a, a_row, a_col}, {(Real *)b, b_row, b_col}, {c, c_row, 1},
-                 accumulate, workspace};
+                 accumulate, tactics, workspace};
     multiply(&x, TO_PACK);
 }
 
@@ -34,9 +34,9 @@ void TYPED(gemm_pack)(int64_t n, int64_t k, const Real *b, int64_t b_row, int64_
 
 void TYPED(gemm_packed)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t a_row,
                         int64_t a_col, const Real *packed, Real *c, int64_t c_row, int accumulate,
-                        void *workspace) {
+                        void *workspace, int tactics) {
     Product x = {m, n, k, {(Real *)a, a_row, a_col}, {(Real *)packed, round_up(n, LANES), 1},
-                 {c, c_row, 1}, accumulate, workspace};
+                 {c, c_row, 1}, accumulate, tactics, workspace};
     // A lone panel is also an ordinary matrix, which opens the narrow paths to it.
     multiply(&x, n <= FEW ? TO_PACK : PACKED);
 }
@@ -45,17 +45,17 @@ void TYPED(gemm_packed)(int64_t m, int64_t n, int64_t k, const Real *a, int64_t 
 #if GEMM_WALKED
 void TYPED(gemm_walked)(int64_t m, int64_t n, int64_t k, const Real *a, Walk rows, Walk depth,
                         const Real *b, int64_t b_row, int64_t b_col, Real *c, int64_t c_row,
-                        int accumulate, void *workspace) {
+                        int accumulate, void *workspace, int tactics) {
     Product x = {m, n, k, {(Real *)a}, {(Real *)b, b_row, b_col}, {c, c_row, 1},
-                 accumulate, workspace, (Walk[]){rows, depth}};
+                 accumulate, tactics, workspace, (Walk[]){rows, depth}};
     multiply(&x, TO_PACK);
 }
 
 void TYPED(gemm_walked_packed)(int64_t m, int64_t n, int64_t k, const Real *a, Walk rows,
                                Walk depth, const Real *packed, Real *c, int64_t c_row,
-                               int accumulate, void *workspace) {
+                               int accumulate, void *workspace, int tactics) {
     Product x = {m, n, k, {(Real *)a}, {(Real *)packed, round_up(n, LANES), 1}, {c, c_row, 1},
-                 accumulate, workspace, (Walk[]){rows, depth}};
+                 accumulate, tactics, workspace, (Walk[]){rows, depth}};
     multiply(&x, PACKED);
 }
 #endif

@@ -52,6 +52,7 @@ typedef Index Indices __attribute__((vector_size(VECTOR_BITS / 8)));
 #endif
 
 #define MIN(x, y) ((x) < (y) ? (x) : (y))
+#define MAX(x, y) ((x) > (y) ? (x) : (y))
 
 enum {
     ROWS = 6,
@@ -98,7 +99,7 @@ INLINED int64_t strip_rows(int64_t left) {
 typedef struct {
     int64_t m, n, k;
     Matrix a, b, c;
-    int accumulate;
+    int accumulate, tactics;
     Real *workspace; // a block of b, then a band of a
     const Walk *walks; // of a's rows and of its columns, if it has them; its strides are then 0
 } Product;

@@ -9,6 +9,10 @@
 
 typedef enum { PACKED, TO_PACK, IN_PLACE } Source;
 
+INLINED int64_t block_reals(const Product *x) {
+    return BLOCK_REALS * (x->tactics & GEMM_SMALL ? 1 : x->tactics & GEMM_LARGE ? 4 : 2) / 2;
+}
+
 INLINED int64_t count_tiles(int64_t m, int64_t n) {
     return divide_up(m, ROWS) * divide_up(n, PANEL);
 }
@@ -45,7 +49,7 @@ INLINED Ahead packed_block_after(const Product *x, int64_t p, int64_t j, int64_t
 // Adds what the k x n block of b at row p and column j contributes to c.
 INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, int64_t k,
                             Source source, int pack_a, Ahead next_block) {
-    Real *packed_b = x->workspace, *packed_a = packed_b + BLOCK_REALS;
+    Real *packed_b = x->workspace, *packed_a = packed_b + MAX(block_reals(x), BLOCK_REALS);
     int64_t whole = n / PANEL * PANEL, edge_width = round_up(n - whole, LANES);
     Panels panels = {packed_b, PANEL, k * PANEL}, last = {packed_b + whole * k, edge_width, 0};
     Matrix b = from(x->b, p, j);
@@ -85,35 +89,48 @@ INLINED void multiply_block(const Product *x, int64_t p, int64_t j, int64_t n, i
     }
 }
 
+INLINED int choose(const Product *x, int by_default, int yes, int no) {
+    return x->tactics & yes || (by_default && !(x->tactics & no));
+}
+
 OUTLINED void multiply_blocks(const Product *x, Source source) {
     // Operands are read in place while the memory they span is too little to thrash a cache.
     // The more often one is read, the sooner a copy pays.
     int64_t a_span = MIN(x->k, DEPTH) * x->a.col, b_span = x->k * x->b.row;
+    int is_a_long = a_span > (x->n > 4 * PANEL ? L1_REALS : L2_REALS / 2);
+    int streams_a = x->a.row == 1 && is_a_long && x->n <= 2 * LANES; // it is read only once
     int pack_a = x->a.row == 1 && x->m >= PADDED_ROWS &&
-                 a_span > (x->n > 4 * PANEL ? L1_REALS : L2_REALS / 2);
+                 choose(x, is_a_long && !streams_a, GEMM_PACK_A, GEMM_LEAVE_A);
     // Each block repacks a, so make blocks shallower and wider: as wide as b, if depth allows.
-    int64_t depth = pack_a ? DEPTH / 2 : DEPTH;
-    int64_t at_full_width = BLOCK_REALS / round_up(x->n, PANEL) / STREAMS * STREAMS;
+    int64_t depth = pack_a ? DEPTH / 2 : streams_a ? DEPTH / 8 : DEPTH, block = block_reals(x);
+    int64_t at_full_width = block / round_up(x->n, PANEL) / STREAMS * STREAMS;
     if (pack_a && at_full_width >= DEPTH / 4) depth = MIN(depth, at_full_width);
     if (source == TO_PACK && x->b.col == 1) {
-        if (b_span <= (x->m > 12 * ROWS ? L1_REALS : BLOCK_REALS)) source = IN_PLACE;
+        int is_short = b_span <= (x->m > 12 * ROWS ? L1_REALS : BLOCK_REALS);
+        if (choose(x, is_short || x->m <= 2 * ROWS, GEMM_LEAVE_B, GEMM_PACK_B)) source = IN_PLACE;
         // With little reuse, stream a large b a few rows at a time.
-        else if (x->m <= 2 * ROWS) source = IN_PLACE, depth = STREAMS;
+        if (!is_short && x->m <= 2 * ROWS) depth = STREAMS;
+        else if (x->k * x->n > BLOCK_REALS && x->m <= BAND && !x->walks) depth = DEPTH / 8;
     }
     // A strip of walked columns takes a cache line for each step, and the next strip wants them.
     if (x->walks && x->walks[1].digits->stride != 1) depth = DEPTH / 4;
+    if (x->tactics & (GEMM_DEEP | GEMM_SHALLOW | GEMM_SHALLOWEST))
+        depth = x->tactics & GEMM_DEEP ? DEPTH : x->tactics & GEMM_SHALLOW ? DEPTH / 3 : DEPTH / 8;
     depth = even_step(x->k, depth, STREAMS);
-    int64_t width = even_step(x->n, BLOCK_REALS / depth / PANEL * PANEL, PANEL);
-    int is_far = source == TO_PACK && x->k * x->n > BLOCK_REALS;
+    int64_t width = even_step(x->n, MAX(block / depth / PANEL, 1) * PANEL, PANEL);
+
+    int is_far = source == PACKED || (source == TO_PACK && x->k * x->n > BLOCK_REALS);
     // A thin weight's gradient takes a long, cold activation in pieces, with little work on each.
     if (source == IN_PLACE && x->a.row == 1 && x->m >= 4 * ROWS && x->b.row == x->n)
         is_far = x->k * x->n > L1_REALS;
-    is_far &= !x->walks && (x->b.col == 1 || x->b.row == 1);
+    is_far = !x->walks && (x->b.col == 1 || x->b.row == 1) &&
+             choose(x, is_far, GEMM_FETCH, GEMM_DO_NOT_FETCH);
     for (int64_t p = 0; p < x->k; p += depth)
         for (int64_t j = 0; j < x->n; j += width) {
             int64_t n = MIN(x->n - j, width), k = MIN(x->k - p, depth);
-            Ahead next_block = is_far ? block_after(x, p, j, n, k) : (Ahead){0};
-            if (source == PACKED && !x->walks) next_block = packed_block_after(x, p, j, n, k);
+            Ahead next_block = {0};
+            if (is_far && source == PACKED) next_block = packed_block_after(x, p, j, n, k);
+            else if (is_far) next_block = block_after(x, p, j, n, k);
             multiply_block(x, p, j, n, k, source, pack_a, next_block);
         }
 }
