@@ -14,6 +14,7 @@ from typing import Any
 
 from torch.fx import Graph
 
+from torchweft.core.devices import HOST
 from torchweft.core.graph import show_graph
 from torchweft.core.options import Options
 from torchweft.core.records import GraphRecord, Trace, log
@@ -29,7 +30,7 @@ from torchweft.graph.rematerialise import rematerialise
 from torchweft.graph.rows import skip_rows
 from torchweft.graph.simplify import simplify, without_dead_nodes
 from torchweft.ir.index import Shape
-from torchweft.ir.loops import Kernel, Program
+from torchweft.ir.loops import Kernel, Nest, Program, Step
 from torchweft.ir.plan import Plan
 from torchweft.ir.plan_formats import show_plan
 from torchweft.ir.printer import show_program, show_tensor_program
@@ -64,6 +65,13 @@ class Activations:
     """Of a backward's inputs, by position."""
     packed: Sequence[int] = ()
     """The positions of a backward's inputs that lie in the saved-activation buffer."""
+
+
+def start_building(targets: Targets, record: GraphRecord, steps: Sequence[Step] = ()) -> None:
+    """Puts idle cores to work on what these steps will call, or on what most programs do."""
+    if record.jobs:
+        nests = (step for step in steps if isinstance(step, Nest) and step.device == HOST)
+        targets.on(HOST).prepare(record.jobs, nests)
 
 
 @reports_failures
@@ -134,7 +142,6 @@ def compile(
         machines=machines,
     )
     loop_passes: list[Pass] = [
-        partial(bufferise, machines=machines),
         remove_copies,
         partial(assign_to_devices, machines=machines),
         partial(fuse, machines=machines),
@@ -148,7 +155,11 @@ def compile(
     tensor_program = _through([lowering], graph, record, show_tensor_program)
     verify_tensor_program(tensor_program)
     sizes.guard(tensor_program.conditions)
-    program = _through(loop_passes, tensor_program, record, show_program)
+    program = _through(
+        [partial(bufferise, machines=machines)], tensor_program, record, show_program
+    )
+    start_building(targets, record, program.steps)
+    program = _through(loop_passes, program, record, show_program)
     verify_program(program)
 
     code = _generate(program, targets, record)
@@ -204,7 +215,7 @@ def _generate(program: Program, targets: Targets, record: GraphRecord) -> dict[K
     for target, kernels in _kernels_by(program, lambda kernel: targets.on(kernel.device)).items():
         code |= dict.fromkeys(kernels, target.generate(kernels, program))
         record.finish("generate")
-        code[kernels[0]].build()
+        code[kernels[0]].build(record.jobs)
         record.finish("build")
     return code
 

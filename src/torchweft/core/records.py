@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torchweft.core.collector import collecting_nothing
+from torchweft.core.jobs import Jobs
 from torchweft.core.progress import progress
 
 log = logging.getLogger("torchweft")
@@ -136,6 +137,8 @@ class GraphRecord:
     """What each plan was made from."""
     postponed: list[Callable[[GraphRecord], None]] = field(default_factory=list)
     """For each plan that came from the cache, a function that adds to the two fields above."""
+    jobs: Jobs | None = None
+    """While it is `compiling`: the C compilers that are at work for it."""
     _stage_began: float = field(default_factory=time.perf_counter)
 
     @contextlib.contextmanager
@@ -146,8 +149,11 @@ class GraphRecord:
 
         self._stage_began = time.perf_counter()
         # Its objects live until it ends, so looking for dead cycles would only waste time.
-        with progress(describe), collecting_nothing():
-            yield
+        try:
+            with progress(describe), collecting_nothing(), Jobs() as self.jobs:
+                yield
+        finally:
+            self.jobs = None
 
     def in_full(self) -> GraphRecord:
         """With the `traces` and `scheduled` of every plan."""

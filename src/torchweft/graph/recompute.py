@@ -11,7 +11,6 @@ import math
 import operator
 from collections.abc import Collection, Sequence
 
-import networkx as nx
 import torch
 from torch.fx import Graph, Node
 
@@ -195,6 +194,8 @@ def _peak(needed: Sequence[Node], kept: Collection[Node], costs: _Costs) -> int:
 
 
 def _cheapest_cut(needed: Sequence[Node], costs: _Costs) -> set[Node]:
+    import networkx as nx  # Only here: it takes a tenth of a second, and a warm start needs none.
+
     network = nx.DiGraph()
     numbers: dict[Node, int] = {}
     pending = list(needed)

@@ -8,8 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
 from torchweft.core.records import GraphRecord, KernelSummary, Trace
 from torchweft.report import wording
 from torchweft.report.overview import Overview
@@ -52,6 +50,8 @@ def render(overview: Overview, profile: Profile, is_made_up: bool) -> str:
             for graph in overview.graphs.values()
         ],
     }
+    import jinja2  # Only here, so that no training run waits for it.
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("torchweft.report"),
         autoescape=True,

@@ -1,5 +1,6 @@
 """From C source to a loaded library, by way of the system's compiler and the disk cache."""
 
+import contextlib
 import ctypes
 import errno
 import importlib.util
@@ -7,15 +8,12 @@ import os
 import platform
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torchweft.core.errors import ToolchainError
-from torchweft.core.interrupts import PostponedInterrupts, allow_interrupt
+from torchweft.core.jobs import Jobs
 from torchweft.runtime.cache import Cache, digest, digest_folder, open_cache
 from torchweft.runtime.processor import Processor
 
@@ -32,41 +30,109 @@ COMPILE_FLAGS = (
 )
 # Our libraries all use the same names, so each must bind to its own. macOS does that unasked.
 LINK_FLAGS = ("-shared", "-lm", *(() if sys.platform == "darwin" else ("-Wl,-Bsymbolic",)))
-POLL_SECONDS = 0.002
 _USUAL_COMPILERS = ("cc", "gcc", "clang")
 _NEARLY_FULL_BYTES = 1 << 20
 
 
+class _Compiler:
+    """Makes object files, each named by a digest of all that it is made from."""
+
+    def __init__(self, include: Path, processor: Processor, cache: Cache, jobs: Jobs) -> None:
+        self._program, self._cache, self._jobs = find_compiler(), cache, jobs
+        flags = [
+            *COMPILE_FLAGS,
+            f"-DVECTOR_BITS={processor.vector_bits}",
+            f"-DL1_BYTES={processor.l1_bytes}",
+            f"-DL2_BYTES={processor.l2_bytes}",
+        ]
+        self._command = [*self._program, *flags, f"-I{include.absolute()}"]
+        self.setting = digest(_identify(self._program), flags, digest_folder(include), processor)
+
+    @property
+    def _folder(self) -> Path:
+        self._jobs.folder = self._jobs.folder or self._jobs.enter_context(self._cache.scratch())
+        return self._jobs.folder
+
+    def start(self, unit: str) -> str:
+        if (key := digest(self.setting, unit)) not in self._jobs:
+            (self._folder / f"{key}.c").write_text(unit + "\n", encoding="utf-8")
+            self._add(key, [*self._command, "-c", f"{key}.c", "-o", f"{key}.o"])
+        return key
+
+    def find(self, unit: str) -> Path | None:
+        return self._cache.find(digest(self.setting, unit))
+
+    def library(self, key: str, units: Sequence[str], shared_units: Sequence[str]) -> Path:
+        folder, missing = self._folder, []
+        for unit in shared_units:
+            name = digest(self.setting, unit)
+            if name not in self._jobs and (cached := self.find(unit)):
+                shutil.copyfile(cached, folder / f"{name}.o")  # It may be gone before the link.
+            else:
+                missing.append(self.start(unit))
+        self._wait([*missing, *map(self.start, units)])
+        for name in missing:
+            self._cache.store(name, shutil.copyfile(folder / f"{name}.o", folder / "entry.o"))
+        objects = (f"{digest(self.setting, unit)}.o" for unit in (*units, *shared_units))
+        flags = _link_flags(self._program)
+        self._add(key, [*self._program, *dict.fromkeys(objects), *flags, "-o", "library.so"])
+        self._wait([key])
+        return self._cache.store(key, folder / "library.so")
+
+    def _add(self, name: str, command: list[str]) -> None:
+        with _starting_the_compiler():
+            self._jobs.add(name, command)
+
+    def _wait(self, names: Sequence[str]) -> None:
+        with _starting_the_compiler():
+            failure = self._jobs.failure(names)
+        if failure and shutil.disk_usage(self._folder).free < _NEARLY_FULL_BYTES:
+            # There may have been no room for the compiler to say so.
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if failure:
+            raise ToolchainError("The C compiler failed with status {}:\n{}".format(*failure))
+
+
+@contextlib.contextmanager
+def _starting_the_compiler() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ToolchainError(f"Cannot start the C compiler: {error}") from error
+
+
 def build_library(
-    units: Sequence[str], shared_units: Sequence[str], include: Path, processor: Processor
+    units: Sequence[str],
+    shared_units: Sequence[str],
+    include: Path,
+    processor: Processor,
+    jobs: Jobs | None = None,
 ) -> ctypes.CDLL:
     """Compile translation units into one library and load it. A cache hit starts no process.
 
     Units may include files from `include`. The object files of `shared_units` are cached on their
     own, so support code that many libraries link is compiled once.
     """
-    compiler = find_compiler()
-    flags = [
-        *COMPILE_FLAGS,
-        f"-DVECTOR_BITS={processor.vector_bits}",
-        f"-DL1_BYTES={processor.l1_bytes}",
-        f"-DL2_BYTES={processor.l2_bytes}",
-    ]
-    setting = digest(_identify(compiler), flags, digest_folder(include), processor)
-    key = digest(setting, LINK_FLAGS, list(units), list(shared_units))
-    with open_cache() as cache:
+    with open_cache() as cache, Jobs() as own_jobs:
+        compiler = _Compiler(include, processor, cache, jobs or own_jobs)
+        key = digest(compiler.setting, LINK_FLAGS, list(units), list(shared_units))
         library = cache.find(key)
         if library is None:
-            command = [*compiler, *flags, f"-I{include.absolute()}"]
-            shared = {digest(setting, unit): unit for unit in shared_units}
-            with cache.scratch() as scratch:
-                objects = _compile(command, units, shared, cache, scratch)
-                link = [*compiler, *objects, *_link_flags(compiler), "-o", "library.so"]
-                _run_all([link], scratch)
-                library = cache.store(key, scratch / "library.so")
+            library = compiler.library(key, units, shared_units)
             if cache.is_due_a_trim(key):
                 cache.trim()
     return _load(library)
+
+
+def start_compiling(
+    shared_units: Iterable[str], include: Path, processor: Processor, jobs: Jobs
+) -> None:
+    """Gives `build_library` with these jobs a head start, and leaves any error for it to report."""
+    with contextlib.suppress(ToolchainError), open_cache() as cache:
+        compiler = _Compiler(include, processor, cache, jobs)
+        for unit in shared_units:
+            if not compiler.find(unit):
+                compiler.start(unit)
 
 
 def find_library(key: str) -> ctypes.CDLL | None:
@@ -125,71 +191,3 @@ def _identify(compiler: list[str]) -> str:
     program = Path(compiler[0]).resolve()
     status = program.stat()
     return digest(compiler, str(program), status.st_size, status.st_mtime_ns)
-
-
-def _compile(
-    command: list[str], units: Sequence[str], shared: dict[str, str], cache: Cache, scratch: Path
-) -> list[str]:
-    """The object files of the units, and of the shared units, which come by cache key."""
-    missing = {}
-    for key, unit in shared.items():
-        if cached := cache.find(key):
-            shutil.copyfile(cached, scratch / f"{key}.o")  # The entry may be gone before the link.
-        else:
-            missing[key] = unit
-    own = {f"unit{number}": unit for number, unit in enumerate(units)}
-    sources = missing | own
-    for name, text in sources.items():
-        (scratch / f"{name}.c").write_text(text + "\n", encoding="utf-8")
-    _run_all([[*command, "-c", f"{name}.c", "-o", f"{name}.o"] for name in sources], scratch)
-    for key in missing:
-        cache.store(key, shutil.copyfile(scratch / f"{key}.o", scratch / "entry.o"))
-    return [f"{name}.o" for name in (*own, *shared)]
-
-
-@PostponedInterrupts()
-def _run_all(commands: list[list[str]], scratch: Path) -> None:
-    """Run the commands, one per usable core. None outlives a failure or an interrupt."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    waiting = list(enumerate(commands))
-    running: dict[subprocess.Popen[bytes], Path] = {}
-    try:
-        while waiting or running:
-            while waiting and len(running) < cores:
-                number, command = waiting.pop(0)
-                log = scratch / f"{number}.log"
-                running[_start(command, scratch, log)] = log
-            time.sleep(POLL_SECONDS)
-            allow_interrupt()
-            for process in [process for process in running if process.poll() is not None]:
-                message = running.pop(process).read_text(errors="replace")
-                if process.returncode != 0:
-                    if shutil.disk_usage(scratch).free < _NEARLY_FULL_BYTES:
-                        # There may have been no room for the compiler to say so.
-                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                    raise ToolchainError(
-                        f"The C compiler failed with status {process.returncode}:\n{message}"
-                    )
-    finally:
-        for process in running:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-
-
-def _start(command: list[str], scratch: Path, log: Path) -> subprocess.Popen[bytes]:
-    # The group and the folders let us remove the driver's own children and temporary files too.
-    folders = dict.fromkeys(("TMPDIR", "ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(scratch))
-    with log.open("wb") as output:
-        try:
-            return subprocess.Popen(
-                command,
-                cwd=scratch,
-                env=os.environ | folders,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                process_group=0,
-            )
-        except OSError as error:
-            raise ToolchainError(f"Cannot start the C compiler: {error}") from error

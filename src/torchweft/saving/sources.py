@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import safetensors.torch
 import torch
 
@@ -128,6 +127,8 @@ def _description(entry: Entry) -> str:
 
 
 def _render(name: str, **context: Any) -> str:
+    import jinja2  # Only here, so that no training run waits for it.
+
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "support"),
         undefined=jinja2.StrictUndefined,

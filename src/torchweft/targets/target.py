@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+from torchweft.core.jobs import Jobs
 from torchweft.core.options import Options
 from torchweft.ir import plan
 from torchweft.ir.buffer import Buffer
-from torchweft.ir.loops import Extern, Kernel, Program
+from torchweft.ir.loops import Extern, Kernel, Nest, Program
 from torchweft.ir.machine import Machine
 from torchweft.runtime.frame import StepLoaders
 from torchweft.targets.bench import Bench
@@ -42,6 +43,10 @@ class Target(ABC):
     def generate(self, kernels: Sequence[Kernel], program: Program) -> Code:
         """Writes the source of those of the program's kernels that are this target's."""
 
+    def prepare(self, jobs: Jobs, nests: Iterable[Nest] = ()) -> None:
+        """May begin to build what these nests call, and what most programs do, while passes run."""
+        return None
+
     def encloses(self, call: Extern) -> bool:
         """Whether a call with results on its device may be among the steps that `enclose` takes."""
         return False
@@ -60,7 +65,7 @@ class Code(ABC):
     def source(self, kernels: Sequence[Kernel]) -> str:
         """For people to read."""
 
-    def build(self) -> tuple[plan.Library, ...]:
+    def build(self, jobs: Jobs | None = None) -> tuple[plan.Library, ...]:
         """Compiles whatever must be compiled before a launch."""
         return ()
 

@@ -38,9 +38,10 @@ def trace(
 ) -> Traced:
     """With `is_step` the function may hold a backward, and its results may be far apart."""
     options, sizes = tracer.recorder.options, Sizes(tracer.recorder.fake_mode.shape_env)
+    targets, parts = Targets.local(options), None
+    pipeline.start_building(targets, record)
     with private.ignoring_saved_tensor_hooks():  # They are the caller's, for real tensors.
         joint = trace_joint(function, arguments, tracer)
-    targets, parts = Targets.local(options), None
     if joint.differentiable:
         parts = pipeline.prepare_joint(joint.graph, targets, options, sizes, joint.output_count)
         forward = parts.forward

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from torchweft.ir.loops import Kernel, Microkernel, Nest
 from torchweft.targets.cpu.microkernels import ROUTINES
 from torchweft.targets.cpu.nests import write_nest
 from torchweft.targets.cpu.signature import NestFunction
 
-# Enough source to outweigh a compiler's start, and little enough to spread over the cores.
-_UNIT_CHARACTERS = 12_000
+# Enough source to outweigh a compiler's start.
+_LEAST_CHARACTERS = 6_000
 
 
 def write_functions(
@@ -28,13 +28,19 @@ def source_of(functions: Iterable[NestFunction]) -> str:
     return "\n".join(['#include "nest.h"\n', *dict.fromkeys(f.source for f in functions)])
 
 
-def translation_units(functions: Mapping[Nest, NestFunction]) -> tuple[list[str], list[str]]:
-    """Those of the nests, and those of the routines that the nests call."""
-    units: list[list[NestFunction]] = [[]]
-    for function in {function.name: function for function in functions.values()}.values():
-        if sum(len(other.source) for other in units[-1]) > _UNIT_CHARACTERS:
-            units.append([])
-        units[-1].append(function)
-    called = [nest for nest in functions if isinstance(nest, Microkernel)]
-    routines = sorted({unit for nest in called for unit in ROUTINES[type(nest)].units(nest)})
-    return [source_of(unit) for unit in units], routines
+def translation_units(functions: Iterable[NestFunction], cores: int) -> list[str]:
+    """One for each core that has enough to do, since each must parse the headers again."""
+    distinct = {function.name: function for function in functions}.values()
+    count = sum(len(function.source) for function in distinct) // _LEAST_CHARACTERS
+    units: list[list[NestFunction]] = [[] for _ in range(max(min(count, cores), 1))]
+    lengths = [0] * len(units)
+    for function in sorted(distinct, key=lambda function: -len(function.source)):
+        units[shortest := lengths.index(min(lengths))].append(function)
+        lengths[shortest] += len(function.source)
+    return [source_of(unit) for unit in units if unit]
+
+
+def routines_of(nests: Iterable[Nest]) -> list[str]:
+    """The translation units that define what the nests call."""
+    called = (nest for nest in nests if isinstance(nest, Microkernel))
+    return sorted({unit for nest in called for unit in ROUTINES[type(nest)].units(nest)})

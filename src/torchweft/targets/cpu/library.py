@@ -8,17 +8,24 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchweft.core.errors import PlanError
+from torchweft.core.jobs import Jobs
 from torchweft.ir.plan import Library
 from torchweft.runtime.cache import digest_folder
 from torchweft.runtime.processor import Processor, host_processor
-from torchweft.runtime.toolchain import build_library, find_library
+from torchweft.runtime.toolchain import build_library, find_library, start_compiling
 
 SUPPORT = Path(__file__).parent / "support"
 _LAUNCHER = '#include "launch.c"'
 
 
-def build(units: Sequence[str], routines: Sequence[str], processor: Processor) -> Library:
-    built = build_library(units, [_LAUNCHER, *routines], SUPPORT, processor)
+def prepare(routines: Sequence[str], processor: Processor, jobs: Jobs) -> None:
+    start_compiling([*routines, _LAUNCHER], SUPPORT, processor, jobs)
+
+
+def build(
+    units: Sequence[str], routines: Sequence[str], processor: Processor, jobs: Jobs | None
+) -> Library:
+    built = build_library(units, [_LAUNCHER, *routines], SUPPORT, processor, jobs)
     return Library(
         key=Path(built._name).parent.name,
         processor=processor.identity,

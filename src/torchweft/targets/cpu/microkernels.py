@@ -21,6 +21,8 @@ from torchweft.targets.cpu.signature import NestFunction, Signature, block
 from torchweft.targets.cpu.values import ValueWriter
 
 _GEMM_UNITS = {DType.F32: '#include "gemm.c"', DType.F64: '#define GEMM_F64\n#include "gemm.c"'}
+USUAL_ROUTINES = (f"#define GEMM_WALKED 0\n{_GEMM_UNITS[DType.F32]}",)
+"""The translation units that nearly every training step needs."""
 # A multiple of the rows of every register tile in `gemm.c`.
 _PRODUCT_ROWS = 24
 _CYCLES_PER_MULTIPLY_ADD = 0.6

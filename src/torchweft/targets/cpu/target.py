@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
 
+from torchweft.core.jobs import Jobs, usable_cores
 from torchweft.core.options import Options
 from torchweft.ir import index as ix
 from torchweft.ir import plan
@@ -24,7 +24,7 @@ from torchweft.targets.buffers import BufferTable, planned_faults
 from torchweft.targets.cpu import generate, library
 from torchweft.targets.cpu.launch import NativeTables, SegmentAction, entry_point
 from torchweft.targets.cpu.machine import Cpu
-from torchweft.targets.cpu.microkernels import TACTIC_CHOICES, TACTICS
+from torchweft.targets.cpu.microkernels import TACTIC_CHOICES, TACTICS, USUAL_ROUTINES
 from torchweft.targets.cpu.nests import is_sortable
 from torchweft.targets.cpu.tables import ARENA, NOTHING, buffers_of, make_tables
 from torchweft.targets.cpu.tiling import choose_tiling
@@ -50,21 +50,30 @@ class CpuTarget(Target):
     def generate(self, kernels: Sequence[Kernel], program: Program) -> CpuCode:
         return CpuCode(kernels, self)
 
+    def prepare(self, jobs: Jobs, nests: Iterable[Nest] = ()) -> None:
+        if usable_cores() > 1:
+            library.prepare(generate.routines_of(nests) or USUAL_ROUTINES, self.processor, jobs)
+
 
 class CpuCode(Code):
     def __init__(self, kernels: Sequence[Kernel], target: CpuTarget) -> None:
         self._machine, self._processor = target.machine, target.processor
         self._functions = generate.write_functions(kernels, target.widths, target.machine.threads)
+        self._library: plan.Library | None = None
 
     def source(self, kernels: Sequence[Kernel]) -> str:
         return generate.source_of(self._functions[n] for kernel in kernels for n in kernel.nests)
 
-    @functools.cached_property
+    @property
     def library(self) -> plan.Library:
-        return library.build(*generate.translation_units(self._functions), self._processor)
+        return self.build()[0]
 
-    def build(self) -> tuple[plan.Library, ...]:
-        return (self.library,)
+    def build(self, jobs: Jobs | None = None) -> tuple[plan.Library, ...]:
+        if self._library is None:
+            units = generate.translation_units(self._functions.values(), usable_cores())
+            routines = generate.routines_of(self._functions)
+            self._library = library.build(units, routines, self._processor, jobs)
+        return (self._library,)
 
     def step(
         self, kernels: Sequence[Kernel], labels: list[str], table: BufferTable
