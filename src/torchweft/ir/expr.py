@@ -61,6 +61,12 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("an expression has no truth value until the kernel runs")
 
+    def rebuilt(self, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
+        """As `dataclasses.replace`, in a fifth of the time."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), args=args, indices=indices)
+        return copy
+
     def to(self, dtype: DType) -> Expr:
         return self if dtype is self.dtype else Apply(dtype, (self,), (), "cast")
 
@@ -198,7 +204,7 @@ class Rewriter:
         if expr not in self._done:
             args, indices = tuple(map(self, expr.args)), tuple(map(self.index, expr.indices))
             same = args == expr.args and indices == expr.indices
-            rebuilt = expr if same else replace(expr, args=args, indices=indices)
+            rebuilt = expr if same else expr.rebuilt(args, indices)
             self._done[expr] = self._rule(rebuilt) if self._rule else rebuilt
         return self._done[expr]
 

@@ -72,6 +72,15 @@ def _trips(loop: stages.Loop) -> str:
     return f"{loop.shape[0]} trips{' in reverse' * loop.is_reversed}"
 
 
+def _region(region: stages.Region, shown: dict[stages.TensorProgram, str]) -> Iterator[str]:
+    """Its body is shown where it is first used."""
+    name = shown.setdefault(region.body, region.name)
+    operands = _listed(operand.name for operand in region.operands)
+    yield f"{_listed(map(_declared, region.results))} = region {name}({operands})"
+    if name == region.name:
+        yield from _indented(show_tensor_program(region.body).splitlines())
+
+
 def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
     if isinstance(stage, stages.Call):
         operands = _listed(operand.name for operand in stage.operands)
@@ -116,7 +125,9 @@ def _stage(stage: stages.Stage | stages.Call) -> Iterator[str]:
 
 
 def show_tensor_program(program: stages.TensorProgram) -> str:
-    lines = [line for step in program.steps for line in _stage(step)]
+    lines, shown = list[str](), dict[stages.TensorProgram, str]()
+    for step in program.steps:
+        lines += _region(step, shown) if isinstance(step, stages.Region) else _stage(step)
     lines.append(f"return {_listed(output.name for output in program.outputs)}")
     return "\n".join([f"def stages({_listed(map(_declared, program.inputs))}):", *_indented(lines)])
 

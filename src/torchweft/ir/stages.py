@@ -64,6 +64,10 @@ class InMemory(Stage):
     strides: Shape
 
 
+class Passed(Stage):
+    """An operand or a result of a region. It is stored, in a layout that only scheduling knows."""
+
+
 @dataclass(frozen=True, eq=False)
 class HostScalar(Stage):
     """A number that the host computes from `source` before each run."""
@@ -222,7 +226,7 @@ class Materialised(Map):
 
     strides: Shape | None
     may_alias: bool = False
-    """Whether a view of memory that holds something else will do."""
+    """Whether a view of memory that holds something else will do, as it does for a region."""
     into: InMemory | None = None
     """The input that it overwrites."""
 
@@ -281,11 +285,27 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
+class Region:
+    """One use of a body that several parts of the graph share, as its layers may."""
+
+    name: str
+    origin: Origin
+    body: TensorProgram
+    operands: tuple[Stage, ...]
+    results: tuple[Passed, ...]
+    nodes: Mapping[Any, Any]
+    """For each node that the body was lowered from, this region's own."""
+    keys: Mapping[Any, Any]
+    """Likewise for the source of each key of random numbers."""
+
+
+@dataclass(frozen=True, eq=False)
 class TensorProgram:
     """A whole graph. Its last `saved` outputs only pass to a backward."""
 
-    inputs: tuple[InMemory, ...]
-    steps: tuple[Stage | Call, ...]
+    inputs: tuple[Any, ...]
+    """`InMemory`, or in a region's body `Passed`."""
+    steps: tuple[Stage | Call | Region, ...]
     outputs: tuple[InMemory | Materialised, ...]
     saved: int
     values: Mapping[Any, Any] = field(default_factory=dict)

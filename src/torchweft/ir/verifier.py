@@ -42,7 +42,7 @@ def _verify_types(expr: ex.Expr, where: stages.Origin) -> None:
 def verify_tensor_program(program: stages.TensorProgram) -> None:
     defined: set[stages.Stage] = set(program.inputs)
     for step in program.steps:
-        if isinstance(step, stages.Call):
+        if isinstance(step, stages.Call | stages.Region):
             _require(defined.issuperset(step.operands), step.origin, "an operand is not defined")
             defined.update(step.results)
             continue
@@ -55,6 +55,8 @@ def verify_tensor_program(program: stages.TensorProgram) -> None:
         if isinstance(step, stages.Loop):
             verify_tensor_program(step.body)
         defined.update(step.defines)
+    for body in {step.body for step in program.steps if isinstance(step, stages.Region)}:
+        verify_tensor_program(body)
     for output in program.outputs:
         _require(output in defined, output.origin, "an output is not defined")
 

@@ -104,13 +104,13 @@ class Builder:
 
     def __init__(self, sizes: Sizes, machines: Machines) -> None:
         self.sizes, self.machines = sizes, machines
-        self.steps: list[stages.Stage | stages.Call] = []
+        self.steps: list[stages.Stage | stages.Call | stages.Region] = []
         self.conditions: list[sympy.Basic] = []
         self._numbers = itertools.count()
         self._host_scalars: dict[Any, stages.Stage] = {}
 
     def nested(self) -> Builder:
-        """For the body of a loop, whose stages are its own."""
+        """For the body of a loop or a region, whose stages are its own."""
         inner = Builder(self.sizes, self.machines)
         inner.conditions, inner._numbers = self.conditions, self._numbers
         return inner

@@ -6,7 +6,7 @@ Lowering changes nothing that it is given: what it assumes about sizes is part o
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,11 +20,22 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.devices import HOST, has_target
 from torchweft.core.errors import Untraceable
 from torchweft.core.graph import Body, TensorType, add_node, tensor_types
+from torchweft.core.symbolic import SEED
 from torchweft.ir import index as ix
+from torchweft.ir import stages
 from torchweft.ir.expr import UndefinedOperation
 from torchweft.ir.index import Shape
 from torchweft.ir.machine import Machines
-from torchweft.ir.stages import Call, InMemory, Loop, Materialised, Origin, TensorProgram
+from torchweft.ir.stages import (
+    Call,
+    InMemory,
+    Loop,
+    Materialised,
+    Origin,
+    Passed,
+    Stage,
+    TensorProgram,
+)
 from torchweft.lowering.builder import (
     BetterInPyTorch,
     Builder,
@@ -34,6 +45,7 @@ from torchweft.lowering.builder import (
     schema_arguments,
 )
 from torchweft.lowering.calls import is_traced_wrongly, operands_of, workspaces_of
+from torchweft.lowering.regions import Region, find_regions, outside_of
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LIBRARY_CALLS, LOWERINGS
 from torchweft.lowering.transfers import moved
@@ -50,17 +62,24 @@ def lower(
     graph: Graph, sizes: Sizes, saved: int, input_strides: Mapping[int, Shape], machines: Machines
 ) -> TensorProgram:
     """`input_strides` overrides eager's for the inputs whose layout a forward chose."""
-    return _lower(graph, Builder(sizes, machines), saved, input_strides)
+    outputs = aten_graph.outputs(graph)
+    regions = find_regions(graph, outputs[: len(outputs) - saved], sizes)
+    return _lower(graph, Builder(sizes, machines), saved, input_strides, regions)
 
 
-def _lower(graph: Graph, b: Builder, saved: int, strides: Mapping[int, Shape]) -> TensorProgram:
+def _lower(
+    graph: Graph, b: Builder, saved: int, strides: Mapping[int, Shape], regions: Sequence[Region]
+) -> TensorProgram:
     lowering = _Lowering(b)
     inputs = tuple(
         lowering.placeholder(node, strides.get(n))
         for n, node in enumerate(aten_graph.placeholders(graph))
     )
+    starting, outside = {region.own[0]: region for region in regions}, outside_of(regions, graph)
     for node in graph.nodes:
-        if node.op == "call_function":
+        if node in starting:
+            lowering.region(starting[node])
+        elif node.op == "call_function" and node in outside:
             lowering.node(node)
     results = aten_graph.outputs(graph)
     returned = len(results) - saved
@@ -118,6 +137,8 @@ class _Lowering:
         self.builder = builder
         self._lowered: dict[Node, Any] = {}
         self._moved: dict[tuple[Node, str], Value] = {}
+        self._bodies: dict[Hashable, tuple[Region, TensorProgram]] = {}
+        self._stored: dict[Node, Stage] = {}
 
     def placeholder(self, node: Node, strides: Shape | None) -> InMemory:
         self._enter(node)
@@ -138,6 +159,46 @@ class _Lowering:
                 self._lowered[node] = self._generated(node)
             except (Declined, UndefinedOperation) as reason:
                 self._lowered[node] = self._called(node, reason)
+
+    def region(self, region: Region) -> None:
+        """Only the first region of each form is lowered."""
+        if region.form not in self._bodies:
+            self._bodies[region.form] = region, _Lowering(self.builder.nested())._body(region)
+        b, (first, body) = self.builder, self._bodies[region.form]
+        operands = tuple(map(self._in_any_layout, region.operands))
+        results = tuple(map(self._passed, region.results))
+        nodes = zip((*first.operands, *first.nodes), (*region.operands, *region.nodes), strict=True)
+        streams = zip(first.streams, region.streams, strict=True)
+        keys = {SEED + theirs: SEED + ours for theirs, ours in streams}
+        self._enter(region.own[0])
+        b.steps.append(
+            stages.Region(b.name(), b.origin, body, operands, results, dict(nodes), keys)
+        )
+
+    def _body(self, region: Region) -> TensorProgram:
+        inputs = tuple(map(self._passed, region.operands))
+        for node in region.nodes:
+            self.node(node)
+        outputs = tuple(
+            self.materialised(node, keeps_strides, may_alias=True)
+            for node, keeps_strides in region.results.items()
+        )
+        values = {node: x for node, x in self.values().items() if node not in region.operands}
+        return TensorProgram(inputs, (*self.builder.steps,), outputs, 0, values)
+
+    def _passed(self, node: Node) -> Passed:
+        self._enter(node)
+        b, kind = self.builder, self._expected(node.meta["type"])
+        stage = self._stored[node] = Passed(
+            b.name(), b.origin, kind.shape, kind.dtype, device=b.device
+        )
+        self._lowered[node] = Value.of(stage)
+        return stage
+
+    def _in_any_layout(self, node: Node) -> Stage:
+        if node not in self._stored:
+            self._stored[node] = self.materialised(node, keeps_strides=False, may_alias=True)
+        return self._stored[node]
 
     def values(self) -> dict[Node, Value]:
         return {
@@ -194,7 +255,8 @@ class _Lowering:
         if "binds" in node.meta or not all(isinstance(x, Value) for x in operands):
             raise Declined
         if node.target is aten_graph.write_back:
-            return self.materialised(node.all_input_nodes[-1], into=operands[0].stage)
+            value, target = node.all_input_nodes[-1], operands[0].stage
+            return self.materialised(value, may_alias=True, into=target)
         if rule is None or self._is_for_library(node):
             raise Declined
         b.is_repeat = "repeat" in node.meta
@@ -217,7 +279,7 @@ class _Lowering:
         """The trace has made sure that its body has code, and a pass has removed its sums."""
         args: Any = map_arg(node.args, self._operand)
         b, (body, trips, *operands), count = self.builder, args, len(args[2])
-        program = _lower(_with_carries_written_back(body, count), b.nested(), 0, {})
+        program = _lower(_with_carries_written_back(body, count), b.nested(), 0, {}, ())
         assert not any(isinstance(step, Call) for step in program.steps), "a loop calls PyTorch"
         results = [self._in_memory(kind, b.name()) for kind in node.meta["type"]]
         reads = (tuple(x.at(*ix.axes(x.shape)) for x in group) for group in operands)

@@ -28,7 +28,7 @@ from torchweft.ir.loops import (
 )
 from torchweft.ir.machine import Machines
 from torchweft.ir.stages import Origin, Stage, TensorProgram
-from torchweft.schedule import loop_order, microkernels
+from torchweft.schedule import loop_order, microkernels, regions
 from torchweft.schedule.demand import should_inline
 from torchweft.schedule.emitter import Emitter, strides_of
 from torchweft.schedule.loop_order import Role
@@ -40,20 +40,25 @@ def bufferise(program: TensorProgram, machines: Machines) -> Program:
 
 
 def _program(out: Emitter, program: TensorProgram, inputs: tuple[View, ...]) -> Program:
+    out.inputs.update(view.buffer for view in inputs)
     for step in program.steps:
-        if isinstance(step, stages.Call):
+        if isinstance(step, stages.Region):
+            _region(out, step)
+        elif isinstance(step, stages.Call):
             operands = tuple(out.views[operand] for operand in step.operands)
             out.steps.append(Extern(step, operands, tuple(map(out.in_memory, step.results))))
         elif step in out.demands:
             out.machine = out.machines(step.device)
             _RULES[type(step)](out, step)
     outputs = tuple(out.views[output] for output in program.outputs)
-    probes = partial(_probes, program, out.views)
+    probes = partial(_probes, program, out.views, out.probes)
     return Program(inputs, (*out.steps, *out.last_steps), outputs, program.saved, probes)
 
 
-def _probes(program: TensorProgram, views: dict[Stage, View]) -> dict[Any, View]:
-    found = {}
+def _probes(
+    program: TensorProgram, views: dict[Stage, View], of_regions: list[Callable[[], Any]]
+) -> dict[Any, View]:
+    found = {node: view for probes in of_regions for node, view in probes().items()}
     for node, value in program.values.items():
         read = value.at(*ix.axes(value.shape))
         if isinstance(read, stages.Read) and read.stage in views:
@@ -65,7 +70,7 @@ def _probes(program: TensorProgram, views: dict[Stage, View]) -> dict[Any, View]
 
 def _host_scalar(out: Emitter, stage: stages.HostScalar) -> None:
     assert stage.dtype is not None
-    out.views[stage] = View(Buffer(stage.name, stage.dtype, 1, stage.source), (), ())
+    out.views[stage] = View(out.shared(Buffer(stage.name, stage.dtype, 1, stage.source)), (), ())
 
 
 def _map(out: Emitter, stage: stages.Map) -> None:
@@ -78,17 +83,38 @@ def _map(out: Emitter, stage: stages.Map) -> None:
 
 def _materialised(out: Emitter, stage: stages.Materialised) -> None:
     body = out.resolved(stage.body)
-    found = stage.may_alias and strides_of(body, stage.shape, range(len(stage.shape)))
-    if found and stage.strides is not None and body.buffer.host_source is None:
-        wanted = zip(stage.shape, found[0], stage.strides, strict=True)
-        if all(n == 1 or actual == stride for n, actual, stride in wanted):
-            out.views[stage] = View(body.buffer, stage.shape, stage.strides, found[1])
-            return
-    view = out.allocate(stage, body, stage.strides)
-    out.steps += out.fill(stage.origin, view, body)
+    if view := stage.may_alias and _alias(out, stage, body):
+        out.views[stage] = view
+    else:
+        view = out.allocate(stage, body, stage.strides)
+        out.steps += out.fill(stage.origin, view, body)
     if stage.into:
         copied = view.at(*ix.axes(stage.shape))
         out.last_steps += out.fill(stage.origin, out.views[stage.into], copied)
+
+
+def _alias(out: Emitter, stage: stages.Materialised, body: Any) -> View | None:
+    """What is to overwrite an input cannot stay in one, which may be overwritten first."""
+    found = strides_of(body, stage.shape, range(len(stage.shape)))
+    if (
+        not found
+        or body.buffer.host_source is not None
+        or (stage.into and body.buffer in out.inputs)
+    ):
+        return None
+    strides = found[0] if stage.strides is None else stage.strides
+    wanted = zip(stage.shape, found[0], strides, strict=True)
+    is_laid_out = all(n == 1 or actual == stride for n, actual, stride in wanted)
+    return View(body.buffer, stage.shape, strides, found[1]) if is_laid_out else None
+
+
+def _region(out: Emitter, region: stages.Region) -> None:
+    operands = tuple(map(out.views.__getitem__, region.operands))
+    if (key := (region.body, regions.layouts_of(operands))) not in out.models:
+        inner = Emitter(region.body, out.machines)
+        inner.views.update(zip(region.body.inputs, operands, strict=True))
+        out.models[key] = _program(inner, region.body, operands)
+    regions.instantiate(out, region, out.models[key], operands)
 
 
 def _unrolled(out: Emitter, stage: stages.Unrolled) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.machine import Machine, operations
-from torchweft.ir.stages import Call, Map, Materialised, Read, Stage, TensorProgram, Update
+from torchweft.ir.stages import Call, Map, Materialised, Read, Region, Stage, TensorProgram, Update
 
 _LARGEST_INLINED = 64
 _GATHER_OF_ROWS, _GATHER_OF_ELEMENTS = 1, 8
@@ -29,7 +29,7 @@ def demands(program: TensorProgram) -> dict[Stage, Demand]:
     found: dict[Stage, Demand] = defaultdict(Demand)
     found.update((output, Demand()) for output in program.outputs)
     for step in reversed(program.steps):
-        if isinstance(step, Call):
+        if isinstance(step, Call | Region):
             found.update((operand, found[operand]) for operand in step.operands)
         elif (
             step in found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchweft.ir.index import Axis, Shape
 from torchweft.ir.loops import (
     Fold,
     Nest,
+    Program,
     Step,
     Store,
     View,
@@ -54,6 +56,15 @@ class Emitter:
         self.packed: dict[tuple[Any, ...], Buffer] = {}
         self.makers: dict[Buffer, Emitter] = {}
         """In a loop's body: for each invariant, the emitter outside the loop."""
+        self.inputs: set[Buffer] = set()
+        self.models: dict[Hashable, Program] = {}
+        """For the body of each region, and the layouts of its operands."""
+        self.probes: list[Callable[[], Mapping[Any, View]]] = []
+        self._host_scalars: dict[Any, Buffer] = {}
+
+    def shared(self, scalar: Buffer) -> Buffer:
+        """The host works out each number once."""
+        return self._host_scalars.setdefault(scalar.host_source, scalar)
 
     def in_memory(self, stage: stages.InMemory) -> View:
         size = ix.span(stage.shape, stage.strides)

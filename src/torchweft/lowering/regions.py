@@ -1,0 +1,164 @@
+"""Finds the parts of a graph that are alike, such as layers and the updates of their weights.
+
+Periods only suggest where to cut. Two parts have one form only if they match node for node, so
+whatever is made of one is right for the other.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections import Counter
+from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from torchweft.compat.private import OpOverload
+from torchweft.core import graph as aten_graph
+from torchweft.core.graph import Attending, TensorType, is_view, tensor_types, viewed
+from torchweft.core.periods import Stretch, periodic_stretches
+from torchweft.lowering import factories
+from torchweft.lowering.sizes import Sizes
+from torchweft.lowering.table import LOWERINGS
+from torchweft.lowering.values import element_type
+
+FEWEST_ALIKE = 3
+_FEWEST_NODES = 6
+_FEWEST_IN_A_CHAIN = 32
+"""What passes from one region to the next is stored, which a shorter link would not repay."""
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    own: Sequence[Node]
+    """A run of the graph's nodes, less those that cost nothing."""
+    nodes: Sequence[Node]
+    """Those, in order with the nodes that they need and that cost nothing, wherever these lie."""
+    operands: Sequence[Node]
+    results: Mapping[Node, bool]
+    """For each that is used outside, whether it must have eager's strides."""
+    streams: Sequence[int]
+    """Of its random numbers."""
+    form: Hashable
+
+
+def find_regions(graph: Graph, returned: Sequence[Node], sizes: Sizes) -> list[Region]:
+    """`returned` are the outputs that have eager's strides."""
+    nodes = [node for node in graph.nodes if node.op == "call_function" and not _is_free(node)]
+    written = graph.find_nodes(op="call_function", target=aten_graph.write_back)
+    strided = {*map(viewed, (*returned, *(node.all_input_nodes[-1] for node in written)))}
+    is_taken, forms, found = bytearray(len(nodes)), dict[Hashable, int](), []
+    for stretch in periodic_stretches(map(_token, nodes), FEWEST_ALIKE):
+        if stretch.period >= _FEWEST_NODES and not any(is_taken[stretch.start : stretch.stop]):
+            for turn in _turns(nodes, stretch, sizes):
+                is_taken[turn.start : turn.stop] = b"\1" * len(turn)
+                if region := _region(nodes[turn.start : turn.stop], strided):
+                    found.append(replace(region, form=forms.setdefault(region.form, len(forms))))
+    counts = Counter(region.form for region in found)
+    return [region for region in found if counts[region.form] >= FEWEST_ALIKE]
+
+
+def outside_of(regions: Sequence[Region], graph: Graph) -> Container[Node]:
+    """The nodes that are in no region, and those that cost nothing and that these need."""
+    inside = {node for region in regions for node in region.nodes}
+    found = {node for node in graph.nodes if node not in inside and not _is_free(node)}
+    pending = [*found]
+    while pending:
+        new = [x for x in pending.pop().all_input_nodes if x not in found and _is_free(x)]
+        found.update(new)
+        pending += new
+    return found
+
+
+def _is_free(node: Node) -> bool:
+    """Whether it is a view, or is made from nothing. Each region that needs it has its own."""
+    is_made_up = node.target in factories.RULES and not node.all_input_nodes
+    return (is_view(node) or is_made_up) and not _is_unique(node)
+
+
+def _is_unique(node: Node) -> bool:
+    """Effects, loops, writes, other people's operators, and whatever reveals a size."""
+    op = node.target
+    is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
+    return not (is_aten or op is operator.getitem or op in LOWERINGS) or "binds" in node.meta
+
+
+def _token(node: Node) -> Hashable:
+    return node if _is_unique(node) else (node.target, node.meta.get("line"))
+
+
+def _turns(nodes: Sequence[Node], stretch: Stretch, sizes: Sizes) -> list[range]:
+    """Cut where the fewest bytes pass from one turn to the next."""
+    start, _, period = stretch
+    places = {node: at for at, node in enumerate(nodes[start : start + 2 * period])}
+    changes = [0] * (period + 1)
+    for node in nodes[start : start + period]:
+        # A cut before offset n counts it if n lies after it, up to its last user nearby.
+        users = (places.get(user, 0) - places[node] for user in _users(node))
+        if reach := min(max(users, default=0), period):
+            size, first = _bytes(node, sizes), (places[node] + 1) % period
+            for begin, end in (first, min(first + reach, period)), (0, first + reach - period):
+                changes[begin] += size * (end > begin)
+                changes[max(end, begin)] -= size * (end > begin)
+    costs = [*itertools.accumulate(changes[:-1])]
+    best = costs.index(min(costs))
+    return stretch.turns(best) if period >= _FEWEST_IN_A_CHAIN or not costs[best] else []
+
+
+def _bytes(node: Node, sizes: Sizes) -> int:
+    """No cut can separate a call from the picking of its results."""
+    kind = node.meta["type"]
+    if not isinstance(kind, TensorType):
+        return 1 << 60
+    return 1 + kind.dtype.itemsize * math.prod(map(sizes.hint, kind.shape))
+
+
+def _users(node: Node) -> Iterator[Node]:
+    """Through any views."""
+    for user in node.users:
+        yield from _users(user) if _is_free(user) else [user]
+
+
+def _region(own: Sequence[Node], strided: Container[Node]) -> Region | None:
+    """None unless only tensors that kernels can read go in and out, all on one device."""
+    inside, places, operands = set(own), dict[Node, int](), dict[Node, int]()
+    streams, form = dict[int, int](), list[Hashable]()
+
+    def described(value: Any) -> Hashable:
+        kind = type(value)
+        if kind is Node:
+            if value not in places and _is_free(value):
+                add(value)
+            return (Node, places[value] if value in places else ~_number(operands, value))
+        if kind is Attending and value.drop:
+            return replace(value, stream=_number(streams, value.stream))
+        if isinstance(value, tuple | list):
+            return tuple(map(described, value))
+        return repr(value) if isinstance(value, int | float | complex) else value
+
+    def add(node: Node) -> None:
+        args = node.args
+        if node.target is aten_graph.uniform:
+            args = _number(streams, args[0]), *args[1:]
+        arguments = described(args), described([*node.kwargs.items()])
+        kind, marks = node.meta["type"], (is_view(node), "repeat" in node.meta)
+        form.append((node.target, arguments, described(kind), marks))
+        places[node] = len(places)
+
+    for node in own:
+        add(node)
+    results = {node: node in strided for node in own if not inside.issuperset(_users(node))}
+    crossing = [node.meta["type"] for node in (*operands, *results)]
+    if not all(isinstance(kind, TensorType) and element_type(kind) for kind in crossing):
+        return None
+    if len({kind.device for node in (*operands, *places) for kind in tensor_types(node)}) > 1:
+        return None
+    form += (*crossing, *((places[node], is_strided) for node, is_strided in results.items()))
+    return Region(own, [*places], [*operands], results, [*streams], tuple(form))
+
+
+def _number(numbers: dict[Any, int], item: Any) -> int:
+    return numbers.setdefault(item, len(numbers))
