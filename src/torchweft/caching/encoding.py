@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from torchweft.compat.nodes import new_node
 from torchweft.compat.private import OpOverload
 from torchweft.core.graph import TensorType
 from torchweft.core.records import Remark
@@ -207,9 +208,5 @@ class Decoder:
         self._nodes.clear()  # A graph inside this one is in the table, and so is done already.
         for op, name, *parts in nodes:
             target, args, kwargs, meta = map(self, parts)
-            node = graph.create_node(op, target, name=name)
-            node.name, node.args, node.meta = name, args, meta
-            if kwargs:
-                node.kwargs = kwargs
-            self._nodes.append(node)
+            self._nodes.append(new_node(graph, op, target, name, args, kwargs, meta))
         return graph

@@ -258,6 +258,11 @@ def saves_tensors(node: Any) -> bool:
     return bool(_saved_names(node))
 
 
+def saved_tensors_of(node: Any) -> list[torch.Tensor]:
+    saved = (getattr(node, name) for name in _saved_names(node))
+    return [x for each in saved for x in (each if type(each) is tuple else [each]) if x is not None]
+
+
 def has_lost_saved_tensors(node: Any) -> bool:
     """Whether a backward has freed them, or something has written to them since."""
     try:

@@ -23,6 +23,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.node import map_aggregate
 
 from torchweft.compat.attributes import is_zero_tensor
+from torchweft.compat.nodes import new_node
 from torchweft.compat.private import OpOverload
 from torchweft.compat.pytree import tree_leaves, tree_map_only
 from torchweft.core.symbolic import Values, evaluator
@@ -279,13 +280,8 @@ def add_node(graph: Graph, target: Any, *args: Any, like: Node, type: Any = None
 
 
 def copy_node(graph: Graph, node: Node, operand: Callable[[Node], Any]) -> Node:
-    """As `graph.node_copy`, which spends half of its time on checking the arguments."""
     args, kwargs = map_arg((node.args, node.kwargs), operand)  # It may add nodes, which go first.
-    copy = graph.create_node(node.op, node.target, name=node.name)
-    copy.args, copy.meta = args, node.meta.copy()
-    if kwargs:
-        copy.kwargs = kwargs
-    return copy
+    return new_node(graph, node.op, node.target, node.name, args, kwargs, node.meta.copy())
 
 
 def copy_graph(graph: Graph) -> Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
@@ -23,6 +24,20 @@ class Stretch(NamedTuple):
         """The whole periods that follow the first `skipped` items."""
         starts = range(self.start + skipped, self.stop - self.period + 1, self.period)
         return [range(start, start + self.period) for start in starts]
+
+    def cheapest_cut(self, lives: Iterable[tuple[int, int, int]]) -> tuple[int, int]:
+        """How many items to skip so that the least passes from turn to turn, and how much does.
+
+        A value's life is where it is made and last used, counting from `start`, and its weight.
+        """
+        changes = [0] * (2 * self.period + 1)
+        for made, used, weight in lives:
+            if made < min(used, self.period):
+                changes[made + 1] += weight
+                changes[min(used, made + self.period) + 1] -= weight
+        alive = [*itertools.accumulate(changes)]
+        costs = [alive[n] + alive[n + self.period] for n in range(self.period)]
+        return costs.index(least := min(costs)), least
 
 
 def periodic_stretches(items: Iterable[Hashable], fewest_turns: int) -> list[Stretch]:

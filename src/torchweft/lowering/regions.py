@@ -6,7 +6,6 @@ whatever is made of one is right for the other.
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections import Counter
@@ -94,18 +93,12 @@ def _turns(nodes: Sequence[Node], stretch: Stretch, sizes: Sizes) -> list[range]
     """Cut where the fewest bytes pass from one turn to the next."""
     start, _, period = stretch
     places = {node: at for at, node in enumerate(nodes[start : start + 2 * period])}
-    changes = [0] * (period + 1)
-    for node in nodes[start : start + period]:
-        # A cut before offset n counts it if n lies after it, up to its last user nearby.
-        users = (places.get(user, 0) - places[node] for user in _users(node))
-        if reach := min(max(users, default=0), period):
-            size, first = _bytes(node, sizes), (places[node] + 1) % period
-            for begin, end in (first, min(first + reach, period)), (0, first + reach - period):
-                changes[begin] += size * (end > begin)
-                changes[max(end, begin)] -= size * (end > begin)
-    costs = [*itertools.accumulate(changes[:-1])]
-    best = costs.index(min(costs))
-    return stretch.turns(best) if period >= _FEWEST_IN_A_CHAIN or not costs[best] else []
+    lives = (
+        (at, max((places.get(user, at) for user in _users(node)), default=at), _bytes(node, sizes))
+        for at, node in enumerate(nodes[start : start + period])
+    )
+    skipped, passing = stretch.cheapest_cut(lives)
+    return stretch.turns(skipped) if period >= _FEWEST_IN_A_CHAIN or not passing else []
 
 
 def _bytes(node: Node, sizes: Sizes) -> int:

@@ -11,7 +11,7 @@ import itertools
 import math
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -290,3 +290,11 @@ def slots_in(template: Sequence[Any]) -> Iterator[int]:
             yield part
         elif type(part) is tuple:
             yield from slots_in(part)
+
+
+def with_slots(template: Sequence[Any], slot: Callable[[int], Any]) -> tuple[Any, ...]:
+    """With `slot` of each slot in its place."""
+    return tuple(
+        slot(part) if type(part) is int else with_slots(part, slot) if type(part) is tuple else part
+        for part in template
+    )

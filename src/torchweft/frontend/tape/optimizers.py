@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 
 from torchweft.compat import private
 from torchweft.core.errors import Untraceable
+from torchweft.core.symbolic import first_spelling
 
 # Each of these steps reads and writes only its groups, its state and the gradients.
 _STOCK = frozenset(
@@ -44,25 +46,47 @@ class Update(NamedTuple):
     kind: type[Optimizer]
     groups: tuple[_Group, ...]
 
-    def __call__(self, numbers: list[Any], tensors: list[Tensor]) -> None:
-        """Steps a stand-in for the optimizer, since the user's may have changed by now."""
-        is_traced = any(isinstance(tensor, private.FakeTensor) for tensor in tensors)
+    def __call__(self, numbers: list[Any], tensors: list[Tensor], copied: Any = None) -> None:
+        """Steps a stand-in for the optimizer, since the user's may have changed by now.
+
+        A trace gives `Templates.call` as `copied`, so that weights of one shape are traced once.
+        """
         floats, remaining = iter(numbers), iter(tensors)
-        for marks, state_names in self.groups:
-            settings = {name: _setting(mark, floats, remaining) for name, mark in marks}
-            count = len(state_names)
-            gradients = [*islice(remaining, count)]
-            written = wide = [*islice(remaining, count + sum(map(len, state_names)))]
-            if is_traced:  # The plain implementation fuses. A fused one computes in float32.
-                if settings.get("fused"):
-                    gradients, wide = [*map(_widened, gradients)], [*map(_widened, written)]
-                if not (settings.get("nesterov") and settings.get("foreach")):  # Adds to `grad`.
-                    settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
-            with torch.no_grad():
-                self._step(settings, state_names, gradients, wide)
-                for tensor, value in zip(written, wide, strict=True):
-                    if tensor is not value:
-                        tensor.copy_(value)
+        for group, (marks, names) in enumerate(self.groups):
+            own = [*islice(floats, sum(_count(_NUMBER, mark) for _, mark in marks))]
+            shared = [*islice(remaining, sum(_count(_TENSOR, mark) for _, mark in marks))]
+            gradients, weights = ([*islice(remaining, len(names))] for _ in range(2))
+            states = [[*islice(remaining, len(each))] for each in names]
+            if copied is None:
+                self._update(marks, names, own, [*shared, *gradients, *weights, *chain(*states)])
+                continue
+            key = self.kind, marks, group, *map(first_spelling, own)
+            for each, gradient, weight, state in zip(
+                names, gradients, weights, states, strict=True
+            ):
+                update = functools.partial(self._update, marks, [each], own)
+                operands = [*shared, gradient, weight, *state]
+                if copied((key, each), update, operands) is None:
+                    update(operands)
+
+    def _update(self, marks: Any, names: Any, numbers: list[Any], tensors: list[Tensor]) -> Any:
+        """Some of one group's weights. It has no results."""
+        floats, remaining = iter(numbers), iter(tensors)
+        settings = {name: _setting(mark, floats, remaining) for name, mark in marks}
+        gradients = [*islice(remaining, len(names))]
+        written = wide = [*remaining]
+        if any(isinstance(tensor, private.FakeTensor) for tensor in tensors):
+            # The plain implementation fuses. A fused one computes in float32.
+            if settings.get("fused"):
+                gradients, wide = [*map(_widened, gradients)], [*map(_widened, written)]
+            if not (settings.get("nesterov") and settings.get("foreach")):  # Adds to `grad`.
+                settings |= {name: False for name in _FASTER_IN_EAGER if name in settings}
+        with torch.no_grad():
+            self._step(settings, names, gradients, wide)
+            for tensor, value in zip(written, wide, strict=True):
+                if tensor is not value:
+                    tensor.copy_(value)
+        return ()
 
     def _step(
         self, settings: dict[str, Any], names: Any, gradients: list[Tensor], written: list[Tensor]
@@ -82,7 +106,7 @@ class Update(NamedTuple):
     def _roles(self) -> Iterator[str]:
         """What each tensor is: a setting, a gradient, a parameter, or the state of that name."""
         for marks, state_names in self.groups:
-            yield from [_TENSOR] * sum(_tensor_count(mark) for _, mark in marks)
+            yield from [_TENSOR] * sum(_count(_TENSOR, mark) for _, mark in marks)
             yield from [_GRADIENT] * len(state_names) + [_PARAMETER] * len(state_names)
             yield from chain.from_iterable(state_names)
 
@@ -105,8 +129,8 @@ def _setting(mark: Any, numbers: Iterator[Any], tensors: Iterator[Tensor]) -> An
     return next(numbers) if mark is _NUMBER else next(tensors) if mark is _TENSOR else mark
 
 
-def _tensor_count(mark: Any) -> int:
-    return sum(map(_tensor_count, mark)) if type(mark) is tuple else mark is _TENSOR
+def _count(kind: str, mark: Any) -> int:
+    return sum(_count(kind, part) for part in mark) if type(mark) is tuple else mark is kind
 
 
 def _mark(name: str, value: Any, numbers: list[float], tensors: list[Tensor]) -> Any:

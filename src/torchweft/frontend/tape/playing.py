@@ -14,7 +14,7 @@ from torchweft.frontend.tape.entries import Entry, Numbers
 def play(
     entries: Sequence[Entry],
     numbers: Sequence[Numbers],
-    tensors: list[Any],
+    tensors: Any,
     kept: Collection[int],
     region: Callable[[int | None], AbstractContextManager[Any]],
     announce: Callable[[Entry], None] = lambda entry: None,

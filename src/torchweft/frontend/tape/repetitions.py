@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torchweft.core.periods import periodic_stretches
 from torchweft.core.symbolic import first_spelling
 from torchweft.frontend.tape import functions, gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.operands import with_slots
 
 FEWEST_TRIPS = 16
 """A shorter loop compiles quickly as it is, and its calls then fuse with their neighbours."""
 _MOST_PERIODS = 8
-"""A call may come this often in one trip."""
+"""One trip may repeat the same calls this often, as for several cells."""
 _SLICERS = ("__getitem__", "select", "narrow")
 
 Column = tuple[int, ...]
@@ -40,48 +41,26 @@ class Repetition:
         return self.trips[1]
 
 
-def repetitions(entries: Sequence[Entry], numbers: dict[Entry, Numbers]) -> Iterator[Repetition]:
-    """None overlaps another. Each run is examined once for each period, so the search is linear."""
-    kinds: dict[Any, int] = {}
-    tokens = [kinds.setdefault(_signature(entry), len(kinds)) for entry in entries]
-    places: dict[int, list[int]] = defaultdict(list)
-    for at in reversed(range(len(tokens))):
-        places[tokens[at]].append(at)
-    examined: dict[int, int] = defaultdict(int)
-    free = 0
-    for start, token in enumerate(tokens):
-        places[token].pop()
-        for period in (at - start for at in places[token][: -_MOST_PERIODS - 1 : -1]):
-            if start < max(free, examined[period]):
-                continue
-            end = start
-            while end + period < len(tokens) and tokens[end] == tokens[end + period]:
-                end += 1
-            examined[period] = end
-            trips = [entries[at : at + period] for at in range(start, end + 1, period)]
-            if found := _analysed(trips, numbers) or _analysed(trips[1:], numbers):
-                free = start + len(trips) * period
+def repetitions(numbers: dict[Entry, Numbers], alone: Collection[Entry]) -> Iterator[Repetition]:
+    """`numbers` has every entry in order. No repetition overlaps another, or what is `alone`."""
+    entries, taken = [*numbers], set[Entry]()
+    tokens = (entry if entry in alone else signature(entry) for entry in entries)
+    for stretch in periodic_stretches(tokens, FEWEST_TRIPS):
+        for count in range(1, _MOST_PERIODS + 1):
+            turns = stretch._replace(period=count * stretch.period).turns()
+            trips = [x for turn in turns if taken.isdisjoint(x := entries[turn.start : turn.stop])]
+            is_whole = len(trips) == len(turns)
+            if found := is_whole and (_analysed(trips, numbers) or _analysed(trips[1:], numbers)):
+                taken.update(*trips)
                 yield found
 
 
-def _signature(entry: Entry) -> Any:
+def signature(entry: Entry) -> Any:
     """All of a call but its tensors and its numbers."""
-
-    def erased(part: Any) -> Any:
-        return (
-            "slot" if type(part) is int else (*map(erased, part),) if type(part) is tuple else part
-        )
-
     if entry.is_update or gradients.is_backward(entry):
         return entry
-    return (
-        entry.func,
-        entry.modes,
-        erased(entry.key[2]),
-        entry.key[3],
-        entry.line,
-        len(entry.results),
-    )
+    template = with_slots(entry.key[2], lambda slot: "slot")
+    return entry.func, entry.modes, template, entry.key[3], entry.line, len(entry.results)
 
 
 def _analysed(trips: Sequence[Sequence[Entry]], numbers: dict[Entry, Numbers]) -> Repetition | None:

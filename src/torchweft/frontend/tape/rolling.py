@@ -6,6 +6,7 @@ that from eager's many nodes and shared tensors, the loop is left as it is.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -47,9 +48,17 @@ class Rolling:
             if entry.func in (torch.unbind, Tensor.unbind):
                 self.unbound |= dict.fromkeys(entry.results, entry)
         self.shortcuts: dict[Entry, Callable[[], None]] = {}
-        self._loops = {found.trips[0][0]: found for found in repetitions(entries, self.numbers)}
+        self._loops: dict[Entry, Repetition] = {}
 
-    @property
+    def find_loops(self, alone: Collection[Entry]) -> None:
+        """The entries that are `alone` must be played in their place."""
+        self._loops = {found.trips[0][0]: found for found in repetitions(self.numbers, alone)}
+
+    def is_in_a_loop(self, entry: Entry) -> bool:
+        """Whether one has seen to it, or one may begin there."""
+        return entry in self.shortcuts or entry in self._loops
+
+    @functools.cached_property
     def needed(self) -> set[int]:
         """The slots that must outlive their last use."""
         return {slot for entry in {*self.unbound.values()} for slot in entry.operands}

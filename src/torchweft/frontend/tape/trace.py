@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -24,6 +24,7 @@ from torchweft.frontend.autograd.joint import Argument
 from torchweft.frontend.autograd.traced import Traced, trace
 from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.layers import Layers
 from torchweft.frontend.tape.operands import History
 from torchweft.frontend.tape.playing import play
 from torchweft.frontend.tape.postponed import head_of
@@ -31,7 +32,6 @@ from torchweft.frontend.tape.rolling import Rolling
 from torchweft.frontend.tape.scalars import Formula, Scalars
 from torchweft.frontend.tape.symbols import Symbols
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
-from torchweft.frontend.tracing.recorder import Recorder
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
 
 _LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
@@ -65,18 +65,6 @@ class NeedsCut(Untraceable):
     def __init__(self, entries: Sequence[Entry], cause: str) -> None:
         super().__init__(cause)
         self.entries = entries
-
-
-class _ItemRecorder(Recorder):
-    """Gives an optimizer a symbol for `item()` of its count, which the host can read beforehand."""
-
-    item: Callable[[Node], Any]
-
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        is_item = op is torch.ops.aten._local_scalar_dense.default
-        if is_item and (value := self.item(self.storages.read(args[0]))) is not None:
-            return value
-        return super()._dispatch(op, args, kwargs)
 
 
 class _Head:
@@ -147,12 +135,14 @@ class TapeFunction:
 
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
         env = self.scalars.shape_env
-        tracer = Tracer(fake_mode := new_fake_mode(env), options, _ItemRecorder)
-        tracer.recorder.item = functools.partial(self._item, tensors)  # type: ignore[attr-defined]
+        tracer = Tracer(fake_mode := new_fake_mode(env), options)
+        tracer.recorder.item = functools.partial(self._item, tensors)
         tracer.given_symbols = lambda: {symbol.name for symbol in env.backed_var_to_val}
         arguments = [*self._examples(fake_mode), *map(Argument, self._symbols)]
         with warnings.catch_warnings(action="ignore"):  # The first sight has shown them.
-            return trace(self, arguments, tracer, record, is_step=True)
+            return trace(
+                functools.partial(self, copies=True), arguments, tracer, record, is_step=True
+            )
 
     def findings(self) -> Findings:
         """Only after lowering, which may add conditions."""
@@ -206,8 +196,8 @@ class TapeFunction:
             for slot, role in entry.func.state([*entry.operands])
         }
 
-    def __call__(self, tracer: Tracer, args: Sequence[Any]) -> list[Tensor]:
-        """A higher derivative traces this again, with plain numbers for the symbols."""
+    def __call__(self, tracer: Tracer, args: Sequence[Any], copies: bool = False) -> list[Tensor]:
+        """A higher derivative traces this again, with plain numbers, and `copies` no layer."""
         count, current = len(self.inputs), self.entries[0]
         tensors: list[Any] = [None] * self.entries[-1].end
         for slot, tensor in zip(self.inputs, args[:count], strict=True):
@@ -232,10 +222,20 @@ class TapeFunction:
 
         try:
             kept = {*self.inputs, *self.outputs, *self._checked}
-            rolling = Rolling(
-                tracer, self.entries if self._finds_loops else (), numbers, tensors, kept
+            alone = [] if self._head is None else [self.entries[self._head]]
+            rolling = Rolling(tracer, self.entries, numbers, tensors, kept)
+            if self._finds_loops:
+                rolling.find_loops(alone)
+            layers = Layers(rolling, self.entries, alone) if copies else lambda entry: False
+            play(
+                self.entries,
+                numbers,
+                tensors,
+                kept | rolling.needed,
+                region,
+                announce,
+                lambda entry: rolling(entry) or layers(entry),
             )
-            play(self.entries, numbers, tensors, kept | rolling.needed, region, announce, rolling)
         except WeftError:
             raise
         except Exception as error:

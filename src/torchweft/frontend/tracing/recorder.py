@@ -18,6 +18,7 @@ from torch.fx.node import map_aggregate
 
 from torchweft.compat import private, schemas
 from torchweft.compat.attributes import schema_of
+from torchweft.compat.nodes import new_node
 from torchweft.compat.private import FakeTensor, OpOverload
 from torchweft.compat.pytree import tree_map_only
 from torchweft.core import graph as aten_graph
@@ -83,6 +84,8 @@ class Recorder(private.DispatchMode):
         self.draws = 0
         self.trip: tuple[Any, ...] = ()
         """In the body of a loop that draws: the last two arguments of `uniform`."""
+        self.item: Callable[[Node], Any] = lambda node: None
+        """Gives an optimizer a symbol for its count, if the host can read that beforehand."""
         self._objects: dict[int, Node] = {}
         self._inputs = itertools.count()
 
@@ -98,11 +101,12 @@ class Recorder(private.DispatchMode):
         return node
 
     def emit(self, target: Any, args: Sequence[Any], kind: Any, kwargs: Any = None) -> Node:
+        return self.add(target, tuple(args), kwargs or {}, self.tags() | {"type": kind})
+
+    def add(self, target: Any, args: Any, kwargs: Any, meta: dict[str, Any]) -> Node:
         name = getattr(target, "__name__", "call").partition(".")[0]
-        node = self.graph.create_node("call_function", target, name=name)
-        node.args, node.kwargs = tuple(args), kwargs or {}  # `create_node` warns of a raw SymInt.
-        node.meta = self.tags() | {"type": kind}
-        return node
+        name = f"{name if name.isidentifier() else 'call'}_{len(self.graph.nodes)}"
+        return new_node(self.graph, "call_function", target, name, args, kwargs, meta)
 
     def copy_of(self, tensor: Tensor, like: Tensor | None = None) -> Node:
         kind = TensorType.of(tensor if like is None else like)
@@ -142,6 +146,9 @@ class Recorder(private.DispatchMode):
         return tree_map_only(Tensor, lambda tensor: real.get(id(tensor), tensor), result)
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        is_item = op is aten._local_scalar_dense.default
+        if is_item and (value := self.item(self.storages.read(args[0]))) is not None:
+            return value
         if not isinstance(op, OpOverload):
             if private.declared_effect(op) is None:
                 raise Untraceable(f"{op.name()} holds a graph of its own")
