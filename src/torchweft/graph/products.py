@@ -27,14 +27,17 @@ _FEWEST_TERMS = 4
 
 
 def merge_products(graph: Graph) -> Graph:
-    if len(graph.find_nodes(op="call_function", target=aten.add.Tensor)) < _FEWEST_TERMS - 1:
+    if not any(map(_groups, _totals(graph))):
         return graph
-    graph, has_merged = copy_graph(graph), False
-    for node in list(graph.nodes):
-        is_inner = len(node.users) == 1 and _is_sum(next(iter(node.users)))
-        if _is_sum(node) and not is_inner:
-            has_merged |= _merge(graph, node)
-    return simplify(graph) if has_merged else graph
+    for total in _totals(graph := copy_graph(graph)):
+        _merge(graph, total)
+    return simplify(graph)
+
+
+def _totals(graph: Graph) -> list[Node]:
+    """The sums that are not just a part of a longer one."""
+    sums = filter(_is_sum, graph.find_nodes(op="call_function", target=aten.add.Tensor))
+    return [x for x in sums if not (len(x.users) == 1 and _is_sum(next(iter(x.users))))]
 
 
 def _is_sum(node: Node) -> bool:
@@ -79,24 +82,26 @@ def _source(term: Node) -> tuple[Any, Node] | None:
     return ((is_transposed, shapes, node.meta["type"].shape), node) if is_shallow else None
 
 
-def _merge(graph: Graph, total: Node) -> bool:
+def _groups(total: Node) -> list[list[tuple[Node, Node]]]:
+    """Of the terms that are worth merging, each with its source."""
     groups: dict[Any, list[tuple[Node, Node]]] = defaultdict(list)
-    terms = _terms(total)
-    for term in terms:
+    for term in _terms(total):
         if found := _source(term):
             groups[found[0]].append((term, found[1]))
-    large = [group for group in groups.values() if len(group) >= _FEWEST_TERMS]
-    if not large:
-        return False
+    return [group for group in groups.values() if len(group) >= _FEWEST_TERMS]
+
+
+def _merge(graph: Graph, total: Node) -> None:
+    if not (large := _groups(total)):
+        return
     merged = {term for group in large for term, _ in group}
-    terms = [term for term in terms if term not in merged]
+    terms = [term for term in _terms(total) if term not in merged]
     with graph.inserting_before(total):
         terms += (_one_for_all(graph, group[0][0], [node for _, node in group]) for group in large)
         result = add_node(graph, aten.clone.default, terms.pop(), like=total)
         for term in terms:
             result = add_node(graph, aten.add.Tensor, result, term, like=total)
     total.replace_all_uses_with(result)
-    return True
 
 
 def _one_for_all(graph: Graph, term: Node, nodes: Sequence[Node]) -> Node:

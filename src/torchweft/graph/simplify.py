@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch.fx import Graph, Node, map_arg
@@ -14,7 +14,12 @@ from torchweft.lowering.values import element_type
 
 
 def simplify(graph: Graph) -> Graph:
-    return without_dead_nodes(_without_repeats(graph))
+    """The graph itself, if there is nothing to do."""
+    return _pruned(graph, _repeats(graph))
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    return _pruned(graph, {})
 
 
 def must_run(node: Node) -> bool:
@@ -23,16 +28,18 @@ def must_run(node: Node) -> bool:
     return node.op != "call_function" or has_effect or "binds" in node.meta
 
 
-def without_dead_nodes(graph: Graph) -> Graph:
+def _pruned(graph: Graph, repeats: Mapping[Node, Node]) -> Graph:
+    """`repeats` has an earlier node to take the place of each."""
     live: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in live or must_run(node):
-            live.update((node, *node.all_input_nodes))
+        if node not in repeats and (node in live or must_run(node)):
+            live.update((node, *(repeats.get(x, x) for x in node.all_input_nodes)))
+    if len(live) == len(graph.nodes):
+        return graph
     pruned = Graph()
     copies: dict[Node, Node] = {}
-    for node in graph.nodes:
-        if node in live:
-            copies[node] = aten_graph.copy_node(pruned, node, copies.__getitem__)
+    for node in filter(live.__contains__, graph.nodes):
+        copies[node] = aten_graph.copy_node(pruned, node, lambda x: copies[repeats.get(x, x)])
     return pruned
 
 
@@ -45,22 +52,28 @@ def comparable(value: Any) -> Hashable:
     return repr(value) if isinstance(value, int | float | complex) else value
 
 
-def _without_repeats(graph: Graph) -> Graph:
+def _repeats(graph: Graph) -> dict[Node, Node]:
     """Only generated code is shared, and no output: two outputs must not become one tensor."""
-    merged = Graph()
-    copies: dict[Node, Node] = {}
-    first: dict[Hashable, Node] = {}
+    repeats: dict[Node, Node] = {}
     exposed = {aten_graph.viewed(node) for node in graph.output_node().all_input_nodes}
-    for node in graph.nodes:
-        key: Hashable = node
+    alone: dict[Hashable, Node | None] = {}
+    first: dict[Hashable, Node] = {}
+
+    def note(node: Node) -> None:
         kinds = aten_graph.tensor_types(node)
-        is_generated = node.target in LOWERINGS or node.target is operator.getitem
-        if is_generated and node not in exposed and all(map(element_type, kinds)):
-            arguments = comparable(map_arg((node.args, node.kwargs), copies.__getitem__))
-            # What backward recomputes must not turn back into the forward's value.
-            phase = node.meta.get("in_autograd"), "backward" in node.meta
-            key = node.target, arguments, tuple(kinds), phase
-        if key not in first:
-            first[key] = aten_graph.copy_node(merged, node, copies.__getitem__)
-        copies[node] = first[key]
-    return merged
+        arguments = comparable(map_arg((node.args, node.kwargs), lambda x: repeats.get(x, x)))
+        # What backward recomputes must not turn back into the forward's value.
+        phase = node.meta.get("in_autograd"), "backward" in node.meta
+        earlier = first.setdefault((node.target, arguments, *kinds, phase), node)
+        if earlier is not node and all(map(element_type, kinds)):
+            repeats[node] = earlier
+
+    for node in graph.nodes:
+        if (node.target in LOWERINGS or node.target is operator.getitem) and node not in exposed:
+            # Most nodes are the only one with their operator and operands, which is quick to see.
+            outline = node.target, frozenset([repeats.get(x, x) for x in node.all_input_nodes])
+            if (other := alone.setdefault(outline, node)) is not node:
+                for each in filter(None, (other, node)):
+                    note(each)
+                alone[outline] = None
+    return repeats

@@ -17,7 +17,7 @@ from typing import TypeVar
 from torchweft.ir import expr as ex
 from torchweft.ir import index as ix
 from torchweft.ir.buffer import Buffer
-from torchweft.ir.index import Axis, Index, Size
+from torchweft.ir.index import Axis, Index, Shape, Size
 from torchweft.ir.loops import Nest, Step
 from torchweft.ir.mixed_radix import mixed_radix_digits
 
@@ -107,9 +107,12 @@ def footprints(nest: Nest) -> dict[Buffer, Footprint]:
 def is_sequential(nest: Nest, place: ex.Load) -> bool:
     """Whether the nest's nth result goes with the buffer's nth element."""
     shape = nest.extents[: len(nest.extents) - nest.folded]
-    if place.buffer.size != ix.product(shape):
-        return False
-    return place.indices[0] == ix.flat_offset(ix.axes(shape), ix.dense_strides(shape))
+    is_whole = place.buffer.size == ix.product(shape)
+    return is_whole and ix.remembered(_is_row_major, place.indices[0], shape)
+
+
+def _is_row_major(offset: Index, shape: Shape) -> bool:
+    return offset == ix.flat_offset(ix.axes(shape), ix.dense_strides(shape))
 
 
 def stays_in_tile(nest: Nest, place: ex.Load, rows: Size) -> bool:
@@ -118,16 +121,21 @@ def stays_in_tile(nest: Nest, place: ex.Load, rows: Size) -> bool:
 
 
 def slices(nest: Nest, place: ex.Load) -> Size:
+    offset, size = place.indices[0], place.buffer.size
     if nest.owner:
         owner = ix.sole_atom(nest.owner[0])
-        return _slices_along(place, [owner]) if owner else 1
-    if nest.has_mixed_radix_loops and ix.Quotient in map(type, ix.atoms(place.indices[0])):
-        return _slices_along_digits(nest, place)
-    return _slices_along(place, [Axis(n, nest.extents[n]) for n in nest.tiled_loops])
+        return _slices_along(offset, size, [owner]) if owner else 1
+    has_digits = nest.has_mixed_radix_loops and ix.Quotient in map(type, ix.atoms(offset))
+    count = _slices_along_digits if has_digits else _slices_along_loops
+    return ix.remembered(count, offset, size, nest.extents, nest.tiled_loops)
 
 
-def _slices_along(place: ex.Load, axes: Sequence[ix.Atom]) -> Size:
-    rest, piece = place.indices[0], place.buffer.size
+def _slices_along_loops(offset: Index, size: Size, extents: Shape, loops: Sequence[int]) -> Size:
+    return _slices_along(offset, size, [Axis(n, extents[n]) for n in loops])
+
+
+def _slices_along(offset: Index, size: Size, axes: Sequence[ix.Atom]) -> Size:
+    rest, piece = offset, size
     pieces: Size = 1
     best: Size = 1
     for axis in (axis for axis in axes if axis.extent != 1):
@@ -140,16 +148,16 @@ def _slices_along(place: ex.Load, axes: Sequence[ix.Atom]) -> Size:
     return best
 
 
-def _slices_along_digits(nest: Nest, place: ex.Load) -> Size:
+def _slices_along_digits(offset: Index, size: Size, extents: Shape, loops: Sequence[int]) -> Size:
     """With a loop for each digit, the offset has no division to hide its bounds."""
     count = 0
     tiled: list[Axis] = []
     old: dict[int, Index] = {}
-    for position, extent in enumerate(nest.extents):
-        digits = mixed_radix_digits(place.indices[0], Axis(position, extent))
+    for position, extent in enumerate(extents):
+        digits = mixed_radix_digits(offset, Axis(position, extent))
         shape = [digit.extent for digit in reversed(digits)] if digits else [extent]
         old[position] = ix.flat_offset(ix.axes(shape, count), ix.dense_strides(shape))
-        if position in nest.tiled_loops:
-            tiled += (Axis(n, size) for n, size in enumerate(shape, count))
+        if position in loops:
+            tiled += (Axis(n, each) for n, each in enumerate(shape, count))
         count += len(shape)
-    return _slices_along(ex.load(place.buffer, ex.Rewriter(old).index(place.indices[0])), tiled)
+    return _slices_along(ex.Rewriter(old).index(offset), size, tiled)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from enum import StrEnum
+from functools import cached_property
 
 
 class DType(StrEnum):
@@ -18,15 +19,15 @@ class DType(StrEnum):
     F32 = "f32"
     F64 = "f64"
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return int(self.lstrip("buif")) // 8
 
-    @property
+    @cached_property
     def is_float(self) -> bool:
         return "f" in self
 
-    @property
+    @cached_property
     def compute(self) -> DType:
         if self is DType.BOOL or self.bytes >= 4:
             return self

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
+T = TypeVar("T")
 Index: TypeAlias = "int | Polynomial"
 Size: TypeAlias = "int | Polynomial"
 Shape: TypeAlias = "tuple[Size, ...]"
@@ -130,10 +131,11 @@ class Masked(_Operation):
 class Polynomial:
     """Compiling is mostly arithmetic on these, so each remembers what it has been asked."""
 
-    __slots__ = ("_atoms", "_hash", "terms")
+    __slots__ = ("_atoms", "_hash", "answers", "terms")
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
+        self.answers: dict[Hashable, Any] | None = None
         self._hash: int | None = None
         self._atoms: tuple[Atom, ...] | None = None
 
@@ -184,6 +186,16 @@ class Polynomial:
 
     def __repr__(self) -> str:
         return show(self, str)
+
+
+def remembered(question: Callable[..., T], index: Index, *details: Hashable) -> T:
+    """`question(index, *details)`. The nests of repeated layers share their indices."""
+    if not isinstance(index, Polynomial):
+        return question(index, *details)
+    answers = index.answers = index.answers or {}
+    if (key := (question, details)) not in answers:
+        answers[key] = question(index, *details)
+    return answers[key]
 
 
 def _factor_order(atom: Atom) -> tuple[bool, str]:

@@ -168,11 +168,14 @@ class TapeFunction:
         )
 
     def _examples(self, fake_mode: Any) -> list[Argument]:
-        examples = []
+        examples, likes = [], dict[Any, Tensor]()
         for entry, numbers in zip(self.entries, self.numbers, strict=True):
             for kind, layout in zip(entry.kinds, entry.layouts(numbers), strict=True):
-                with fake_mode:
-                    like = torch.empty_strided(*layout, dtype=kind.dtype, device=kind.device)
+                key = kind.dtype, kind.device, *map(first_spelling, itertools.chain(*layout))
+                if (like := likes.get(key)) is None:
+                    with fake_mode:
+                        like = torch.empty_strided(*layout, dtype=kind.dtype, device=kind.device)
+                    likes[key] = like
                 examples.append(Argument(like, kind.requires_grad, kind.history is History.NONE))
         return examples
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 
+from torchweft.ir.forms import form_of
 from torchweft.ir.loops import Kernel, Microkernel, Nest
 from torchweft.targets.cpu.microkernels import ROUTINES
 from torchweft.targets.cpu.nests import write_nest
@@ -16,12 +18,20 @@ _LEAST_CHARACTERS = 6_000
 def write_functions(
     kernels: Iterable[Kernel], widths: Sequence[int], threads: int
 ) -> dict[Nest, NestFunction]:
-    def write(nest: Nest, kernel: Kernel) -> NestFunction:
-        if isinstance(nest, Microkernel):
-            return ROUTINES[type(nest)].write(nest)
-        return write_nest(nest, kernel.columns is not None, widths, threads)
-
-    return {nest: write(nest, kernel) for kernel in kernels for nest in kernel.nests}
+    """Only the first nest of each form is written."""
+    functions, firsts = dict[Nest, NestFunction](), dict[Hashable, Nest]()
+    for kernel in kernels:
+        cuts_columns = kernel.columns is not None
+        for nest in kernel.nests:
+            if (first := firsts.setdefault((form_of(nest), cuts_columns), nest)) is not nest:
+                ours = dict(zip(first.buffers, nest.buffers, strict=True))
+                pointers = tuple((ours[buffer], at) for buffer, at in functions[first].pointers)
+                functions[nest] = replace(functions[first], pointers=pointers)
+            elif isinstance(nest, Microkernel):
+                functions[nest] = ROUTINES[type(nest)].write(nest)
+            else:
+                functions[nest] = write_nest(nest, cuts_columns, widths, threads)
+    return functions
 
 
 def source_of(functions: Iterable[NestFunction]) -> str:
