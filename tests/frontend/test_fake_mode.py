@@ -66,3 +66,17 @@ def test_the_default_type_is_part_of_an_operator():
             assert (x / 2).dtype is torch.float64
         finally:
             torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: (x.t().sin(), x.sin(), x[:, :2].sin(), x[1:].sin(), x[:1].sin()),
+        lambda x: (x.long() + x.sum(), x.long() + x, x.half() * x.sum(), x.sum() * x.half()),
+        lambda x: (x * x[0], x[0] * x, x[:, :1] * x, x * x, x.clone().mul_(x)),
+    ],
+)
+def test_a_pointwise_operator_of_another_shape_gives_what_pytorch_gives(call):
+    theirs, ours = private.FakeTensorMode(), new_fake_mode(private.ShapeEnv())
+    for rows in 3, 5, 2, 1:
+        assert described(ours, call, rows) == described(theirs, call, rows)

@@ -10,9 +10,9 @@ from torch.fx import Graph, Node
 def new_node(
     graph: Graph, op: str, target: Any, name: str, args: Any, kwargs: Any, meta: dict[str, Any]
 ) -> Node:
-    """As `graph.create_node`, less its checks. `name` is an identifier, and may get a suffix."""
+    """As `graph.create_node`, less its checks. The name may get a suffix."""
     names = graph._graph_namespace
-    if name in names._used_names:
+    if name in names._used_names or not (name.isidentifier() and name[-1].isdigit()):
         name = names.create_name(name, None)
     names._used_names.add(name)
     node = Node(graph, name, op, target, args, kwargs)

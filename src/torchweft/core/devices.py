@@ -10,16 +10,19 @@ from typing import NamedTuple
 import torch
 
 HOST = "cpu"
+_HOST_DEVICE = torch.device(HOST)
 
 
 def target_name(device: torch.device | str) -> str | None:
     """TORCHWEFT_TRITON_DEVICE gives the GPU's target another type of device, for an interpreter."""
-    names = {HOST: "cpu", os.environ.get("TORCHWEFT_TRITON_DEVICE", "cuda"): "cuda"}
-    return names.get(str(device).partition(":")[0])
+    kind = str(device).partition(":")[0]
+    if kind == os.environ.get("TORCHWEFT_TRITON_DEVICE", "cuda"):
+        return "cuda"
+    return "cpu" if kind == HOST else None
 
 
 def has_target(device: torch.device) -> bool:
-    return target_name(device) is not None
+    return device == _HOST_DEVICE or target_name(device) is not None
 
 
 def autocast_devices() -> tuple[str, ...]:

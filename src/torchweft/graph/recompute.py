@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, is_view, tensor_types
+from torchweft.graph.min_cut import Network
 from torchweft.graph.simplify import must_run
 from torchweft.lowering import attention, factories, pointwise, views
 from torchweft.lowering.sizes import Sizes
@@ -194,33 +195,20 @@ def _peak(needed: Sequence[Node], kept: Collection[Node], costs: _Costs) -> int:
 
 
 def _cheapest_cut(needed: Sequence[Node], costs: _Costs) -> set[Node]:
-    import networkx as nx  # Only here: it takes a tenth of a second, and a warm start needs none.
-
-    network = nx.DiGraph()
-    numbers: dict[Node, int] = {}
-    pending = list(needed)
-
-    def connect(start: object, end: object, capacity: int | None = None) -> None:
-        network.add_edge(start, end, **({} if capacity is None else {"capacity": capacity}))
-
-    def made(node: Node) -> int:
-        return 2 * numbers.setdefault(node, len(numbers))
-
-    for node in pending:
-        connect(made(node) + 1, "backward")
+    """Each node is two vertices, and the edge between them is cut if the node is kept."""
+    network, pending, seen = Network(), list(needed), set[Node]()
+    for node in needed:
+        network.connect((node, "had"), "backward")
     while pending:
-        node = pending.pop()
-        if network.has_edge(made(node), made(node) + 1):
+        if (node := pending.pop()) in seen:
             continue
+        seen.add(node)
         keeping = costs.of_keeping(node)
         recomputing = None if keeping == 0 else costs.of_recomputing(node)
-        connect(made(node), made(node) + 1, keeping)
-        connect("forward", made(node), recomputing)
+        network.connect(node, (node, "had"), keeping)
+        network.connect("forward", node, recomputing)
         for operand in node.all_input_nodes if recomputing is not None else ():
-            connect(made(operand) + 1, made(node))
+            network.connect((operand, "had"), node)
             pending.append(operand)
-    if not numbers:
-        return set()
-    flow = nx.algorithms.flow.boykov_kolmogorov
-    _, (before, _) = nx.minimum_cut(network, "forward", "backward", flow_func=flow)
-    return {node for node in numbers if made(node) in before and made(node) + 1 not in before}
+    behind = network.sink_side("forward", "backward")
+    return {node for node in seen if node not in behind and (node, "had") in behind}

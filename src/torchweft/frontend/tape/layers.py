@@ -20,9 +20,7 @@ from torchweft.frontend.tape.operands import with_slots
 from torchweft.frontend.tape.playing import play
 from torchweft.frontend.tape.repetitions import signature
 from torchweft.frontend.tape.rolling import Rolling
-from torchweft.frontend.tracing.templates import Templates
-
-FEWEST_LAYERS = 3
+from torchweft.frontend.tracing.templates import FEWEST_CALLS, Templates
 
 
 class Layers:
@@ -37,7 +35,7 @@ class Layers:
             return
         tokens = (x if x in alone or not _can_be_copied(x) else signature(x) for x in entries)
         taken = set[Entry]()
-        for stretch in periodic_stretches(tokens, FEWEST_LAYERS):
+        for stretch in periodic_stretches(tokens, FEWEST_CALLS):
             own = entries[stretch.start : stretch.stop]
             is_large = sum(entry.outcome.work for entry in own[: stretch.period]) >= HEAVY
             if is_large and taken.isdisjoint(own):

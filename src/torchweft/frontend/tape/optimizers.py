@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, compress, islice, repeat
 from operator import attrgetter, is_, is_not
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torchweft.compat import private
 from torchweft.core.errors import Untraceable
 from torchweft.core.symbolic import first_spelling
+from torchweft.frontend.tracing.templates import FEWEST_CALLS
 
 # Each of these steps reads and writes only its groups, its state and the gradients.
 _STOCK = frozenset(
@@ -61,12 +62,16 @@ class Update(NamedTuple):
                 self._update(marks, names, own, [*shared, *gradients, *weights, *chain(*states)])
                 continue
             key = self.kind, marks, group, *map(first_spelling, own)
+            shapes = Counter(weight.shape for weight in weights)
             for each, gradient, weight, state in zip(
                 names, gradients, weights, states, strict=True
             ):
                 update = functools.partial(self._update, marks, [each], own)
                 operands = [*shared, gradient, weight, *state]
-                if copied((key, each), update, operands) is None:
+                if (
+                    shapes[weight.shape] < FEWEST_CALLS
+                    or copied((key, each), update, operands) is None
+                ):
                     update(operands)
 
     def _update(self, marks: Any, names: Any, numbers: list[Any], tensors: list[Tensor]) -> Any:

@@ -19,6 +19,7 @@ from torchweft.compat.private import FakeTensor, OpOverload
 from torchweft.compat.pytree import tree_leaves
 from torchweft.core.symbolic import SYMBOLIC_TYPES, first_spelling
 from torchweft.frontend.tracing.aliasing import geometry
+from torchweft.ir.index import dense_strides
 
 Maker = Callable[[Sequence[Tensor]], Any]
 """Makes a result again, for other operands of the same types."""
@@ -48,7 +49,9 @@ class _CachingDispatch:
             key = self._key(func, args, kwargs, operands)
         except _Unusual:
             return self._dispatch(func, types, args, kwargs)
-        if make := self._makers.get(key):
+        make = self._makers.get(key)
+        shapeless = None if make else self._shapeless_key(func, args, kwargs, operands)
+        if make := make or self._makers.get(shapeless):
             with private.on_meta_tensors(self._mode):
                 return make(operands)
         # PyTorch's cache serves later traces too, but only for plain sizes.
@@ -60,29 +63,62 @@ class _CachingDispatch:
             if key == self._key(func, args, kwargs, []):
                 with private.on_meta_tensors(self._mode):
                     self._makers[key] = self._maker(result, operands, set())
+                    if shapeless:
+                        self._makers[shapeless] = self._shapeless_maker(result, operands)
         except _Unusual:
             pass
         return result
 
-    def _key(self, op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Hashable:
+    def _key(
+        self, op: Any, args: Any, kwargs: Any, operands: list[Tensor], describe: Any = geometry
+    ) -> Hashable:
         """It adds the tensors to `operands`."""
         is_own = type(op) is OpOverload and op.namespace in ("aten", "prims")
         if not is_own or torch.Tag.inplace_view in op.tags:
             raise _Unusual
-        types = self._types((*args, *kwargs.values()), operands)
+        types = self._types((*args, *kwargs.values()), operands, describe)
         return op, types, tuple(kwargs), torch.get_default_dtype()
 
-    def _types(self, values: Iterable[Any], operands: list[Tensor]) -> Hashable:
+    def _shapeless_key(
+        self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor]
+    ) -> Hashable:
+        """A pointwise operator treats dense operands of one shape alike, whatever that shape is."""
+        if torch.Tag.pointwise not in op.tags or "out" in kwargs:
+            return None
+        layouts = {geometry(x)[: 2 * x.dim()] for x in operands if x.dim()}
+        numbers = layouts.pop() if len(layouts) == 1 else ()
+        shape = numbers[: len(numbers) // 2]
+        if not numbers or not all(type(n) is int for n in numbers) or min(shape) < 2:
+            return None
+        if numbers[len(shape) :] != dense_strides(shape):
+            return None
+        return self._key(op, args, kwargs, [], lambda x: (x.dim() > 0, x.dtype))
+
+    def _shapeless_maker(self, result: Any, operands: Sequence[Tensor]) -> Maker:
+        if any(result is x for x in operands):
+            return self._maker(result, operands, set())
+        place, mode = max(range(len(operands)), key=lambda n: operands[n].dim()), self._mode
+        is_tensor = isinstance(result, Tensor)
+        if not is_tensor or geometry(result)[:-3] != (*geometry(operands[place])[:-4], 0):
+            raise _Unusual
+        if any(x.untyped_storage() is result.untyped_storage() for x in operands):
+            raise _Unusual
+        dtype, device = result.dtype, result.fake_device
+        return lambda operands: FakeTensor(
+            mode, torch.empty(operands[place].shape, dtype=dtype, device="meta"), device
+        )
+
+    def _types(self, values: Iterable[Any], operands: list[Tensor], describe: Any) -> Hashable:
         types: list[Any] = []
         for value in values:
             if isinstance(value, _CONSTANTS + _SETTINGS + SYMBOLIC_TYPES):
                 types.append((type(value), first_spelling(value)))
             elif isinstance(value, tuple | list):
-                types.append(self._types(value, operands))
+                types.append(self._types(value, operands, describe))
             else:
                 self._require_ordinary(value)
                 operands.append(value)
-                types.append((geometry(value), value.fake_device))
+                types.append((describe(value), value.fake_device))
         return tuple(types)
 
     def _require_ordinary(self, value: Any) -> None:

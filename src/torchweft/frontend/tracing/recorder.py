@@ -105,7 +105,6 @@ class Recorder(private.DispatchMode):
 
     def add(self, target: Any, args: Any, kwargs: Any, meta: dict[str, Any]) -> Node:
         name = getattr(target, "__name__", "call").partition(".")[0]
-        name = f"{name if name.isidentifier() else 'call'}_{len(self.graph.nodes)}"
         return new_node(self.graph, "call_function", target, name, args, kwargs, meta)
 
     def copy_of(self, tensor: Tensor, like: Tensor | None = None) -> Node:

@@ -25,6 +25,8 @@ from torchweft.frontend.tracing.aliasing import geometry
 from torchweft.frontend.tracing.recorder import Recorder
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
 
+FEWEST_CALLS = 3
+"""Fewer are quicker to trace one by one."""
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 Copies = dict[Node, Node]
 

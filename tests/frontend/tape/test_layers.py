@@ -1,0 +1,273 @@
+"""A repeated layer is traced and lowered once, and each copy does what eager's layer does."""
+
+import functools
+
+import pytest
+import torch
+from against_eager import assert_same, within
+from step_jobs import Job, like_eager, update
+from torch import nn, optim
+from torch.nn import functional as F
+
+import torchweft
+from torchweft.frontend.tracing.recorder import Recorder
+
+WIDTH = 4
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.batch_norm = nn.LayerNorm(WIDTH), nn.BatchNorm1d(WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.shift = nn.Parameter(torch.randn(5, WIDTH))
+
+    def forward(self, x):
+        for _ in range(2):
+            gate, value = self.up(self.norm(x)).chunk(2, -1)
+            mixed = self.down(F.silu(gate) * value).softmax(-1)
+            x = (x + mixed.tanh() * 0.5).sin() + (mixed * x).mean(0).cos()
+        return x.flip(1)
+
+
+def blocks(count=5):
+    return nn.ModuleList(Block() for _ in range(count)).double()
+
+
+def plain(net, x):
+    for block in net:
+        x = block(x)
+    return [x]
+
+
+def one_block_again_and_again(net, x):
+    return plain([net[0]] * len(net), x)
+
+
+def hidden_states_are_kept(net, x):
+    states = []
+    for block in net:
+        x = block(inner := block.down(x).tanh())
+        states += [inner, x]
+    return states
+
+
+def a_loss_of_each_weight(net, x):
+    losses = []
+    for block in net:
+        x = block(x)
+        losses.append(block.shift.square().sum())
+    return [x, *losses]
+
+
+def a_shared_operand_is_trained(net, x):
+    memory = net[0].down(x).t()
+    for block in net:
+        x = block(x) + (x @ memory).softmax(-1) @ memory.t()
+    return [x]
+
+
+def two_operands_get_one_gradient(net, x):
+    for block in net:
+        x = block(x) + block.shift + block.shift.new_ones(())
+    return [x]
+
+
+def statistics_are_updated(net, x):
+    for block in net:
+        x = block.batch_norm(block(x))
+    return [x]
+
+
+def statistics_are_shared(net, x):
+    for block in net:
+        x = net[0].batch_norm(block(x))
+    return [x]
+
+
+def the_carry_is_written(net, x):
+    for block in net:
+        x += block(x.clone())
+    return [x]
+
+
+def a_number_differs_in_each_layer(net, x):
+    for n, block in enumerate(net):
+        x = block(x) * (1.5 if n == 3 else 0.5)
+    return [x]
+
+
+def the_wiring_differs_in_one_layer(net, x):
+    for n, block in enumerate(net):
+        first, second = block(x), x.cos()
+        x = torch.sub(*((second, first) if n == 3 else (first, second)))
+    return [x]
+
+
+def the_layout_changes(net, x):
+    for n, block in enumerate(net):
+        x = block(x.t().contiguous().t() if n == 2 else x)
+    return [x]
+
+
+def some_layers_are_frozen(net, x):
+    net[:2].requires_grad_(False)
+    return plain(net, x)
+
+
+def one_layer_has_no_gradient(net, x):
+    for n, block in enumerate(net):
+        with torch.set_grad_enabled(n != 1):
+            x = block(x)
+    return [x]
+
+
+def views_are_passed_on(net, x):
+    for block in net:
+        x = block.up(block(x))[:, 2:6]
+    return [x]
+
+
+def pytorch_runs_an_operator(net, x):
+    for block in net:
+        x = block(x).cummax(0).values
+    return [x]
+
+
+QUICK = [
+    hidden_states_are_kept,
+    statistics_are_updated,
+    a_number_differs_in_each_layer,
+    the_wiring_differs_in_one_layer,
+]
+OTHERS = [
+    plain,
+    one_block_again_and_again,
+    a_loss_of_each_weight,
+    a_shared_operand_is_trained,
+    two_operands_get_one_gradient,
+    statistics_are_shared,
+    the_carry_is_written,
+    the_layout_changes,
+    some_layers_are_frozen,
+    one_layer_has_no_gradient,
+    views_are_passed_on,
+    pytorch_runs_an_operator,
+]
+FORWARDS = [*QUICK, *(pytest.param(forward, marks=pytest.mark.long) for forward in OTHERS)]
+
+
+def step_of(forward, is_cut=False):
+    def step(job, x):
+        results = forward(job.net, F.pad(x, (0, 1)).double())
+        loss = sum(result.sin().sum() for result in results)
+        assert not is_cut or loss.isfinite()
+        return update(job, loss), [result.detach() for result in results]
+
+    return step
+
+
+def adam(net):
+    return optim.AdamW(net.parameters(), 1e-2)
+
+
+def text_after(name, step):
+    return "\n".join(str(trace) for trace in torchweft.last_traces(step) if trace.name == name)
+
+
+@pytest.mark.parametrize("is_cut", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("forward", FORWARDS)
+def test_layers_train_as_in_eager(forward, is_cut):
+    story = functools.partial(Job.train, steps=3)
+    like_eager(step_of(forward, is_cut), story, most=3, net=blocks, close=within(1e-9))
+
+
+@pytest.mark.long
+def test_layers_take_batches_of_any_size():
+    def story(job):
+        return [job.train(1, size) for size in (5, 6, 7, 8, 9)]
+
+    like_eager(step_of(plain), story, net=blocks, optimizer=adam, close=within(1e-9))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("forward", [plain, hidden_states_are_kept])
+def test_the_backend_shares_layers_too(forward):
+    results, x = [], torch.randn(5, WIDTH, dtype=torch.float64)
+    for run in forward, (compiled := torchweft.compile(forward)):
+        torch.manual_seed(0)
+        outputs = run(net := blocks(), x)
+        outputs[-1].sum().backward()
+        results.append([outputs, [weight.grad for weight in net.parameters()]])
+    assert_same(*results, **within(1e-9))
+    assert text_after("lower", compiled).count("= region") >= 3
+
+
+def test_a_weight_whose_count_lags_is_updated_by_its_own_count():
+    def story(job):
+        job.train(1)
+        job.optimizer.state[job.net[3].down.weight]["step"] += 7
+        return job.train(3)
+
+    like_eager(step_of(plain), story, most=2, net=blocks, optimizer=adam, close=within(1e-9))
+
+
+def test_each_layer_draws_its_own_numbers_and_its_backward_draws_them_again():
+    def step(x):
+        masks = []
+        for block in net:
+            mask = F.dropout(torch.ones(64, WIDTH, dtype=torch.float64), 0.5)
+            x = block(x) * mask
+            masks.append(mask)
+        return torch.autograd.backward(x.sum()), masks
+
+    net, x = blocks(), torch.randn(64, WIDTH, dtype=torch.float64)
+    compiled = torchweft.compile_step(step, net)
+    for _ in range(2):
+        net.zero_grad()
+        _, masks = compiled(x)
+    assert len({tuple(mask.flatten().tolist()) for mask in masks}) == len(net)
+    assert text_after("lower", compiled).count("= region") >= 3
+    weights = [weight for weight in net.parameters() if weight.grad is not None]
+    for block, mask in zip(net, masks, strict=True):
+        x = block(x) * mask
+    expected = torch.autograd.grad(x.sum(), weights)
+    assert_same([weight.grad for weight in weights], [*expected], **within(1e-9))
+
+
+@pytest.mark.long
+def test_a_result_that_no_backward_has_reached_can_have_one_later():
+    def step(job, x):
+        x, *losses = a_loss_of_each_weight(job.net, F.pad(x, (0, 1)).double())
+        x.sum().backward()
+        return losses
+
+    def story(job):
+        for _ in range(3):
+            sum(job.train(1)[0]).backward()
+
+    like_eager(step, story, most=2, net=blocks, close=within(1e-9))
+
+
+def test_more_layers_take_no_more_tracing_and_no_more_stages(monkeypatch):
+    def work(count):
+        dispatched.clear()
+        job = Job(step_of(plain), functools.partial(blocks, count), adam, options={})
+        job.train(2)
+        lines = text_after("lower", job.run).splitlines()
+        return dispatched.count(torch.ops.aten.sqrt.default), sum("# aten.mm" in x for x in lines)
+
+    dispatched, dispatch = [], Recorder._dispatch
+    monkeypatch.setattr(
+        Recorder, "_dispatch", lambda self, op, *x: dispatched.append(op) or dispatch(self, op, *x)
+    )
+    few, products = work(5), dispatched.count(torch.ops.aten.mm.default)
+    assert work(9) == few and min(few) > 0
+    assert dispatched.count(torch.ops.aten.mm.default) == products
+
+
+@pytest.mark.long
+def test_check_sees_inside_every_layer():
+    job = Job(step_of(plain), blocks, adam, options={})
+    job.train(2)
+    assert torchweft.check(job.run, torch.randn(5, 3))
