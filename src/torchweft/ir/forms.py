@@ -11,7 +11,7 @@ from torchweft.ir.expr import Expr
 from torchweft.ir.loops import Nest, Store
 
 
-def form_of(nest: Nest) -> Hashable:
+def form_of(nest: Nest) -> tuple[Any, ...]:
     """The buffers of such nests correspond in the order of `Nest.buffers`."""
     known: dict[Any, Hashable] = {buffer: n for n, buffer in enumerate(nest.buffers)}
     parts: list[Hashable] = [*map(_kind_of, nest.buffers)]

@@ -27,7 +27,7 @@ class StepRecorder(PythonRecorder):
         self, fake_mode: Any, options: Options, tracer: Tracer, scalars: Scalars, state: State
     ) -> None:
         super().__init__(fake_mode, options, tracer)
-        self._scalars, self._state = scalars, state
+        self._state, self.read_count = state, lambda node: scalars.item(node, self._with_role)
         self.inputs: dict[Node, tuple[Tensor, Tensor]] = {}
         """The real tensor and the fake of each placeholder."""
         self.rebound: dict[int, Tensor] = {}
@@ -41,11 +41,6 @@ class StepRecorder(PythonRecorder):
             self.literals.add(id(args[0]))
         with private.disable_functions():
             return super().__torch_dispatch__(op, types, args, kwargs)
-
-    def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if op is aten._local_scalar_dense.default and (value := self.item(args[0])) is not None:
-            return value
-        return super()._dispatch(op, args, kwargs)
 
     def fake_of(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self.rebound:
@@ -62,7 +57,7 @@ class StepRecorder(PythonRecorder):
 
     def item(self, tensor: Tensor) -> Any:
         """Its value as a symbol, if the host can compute that before the program runs."""
-        return self._scalars.item(self.storages.read(self.fake_of(tensor)), self._with_role)
+        return self.read_count(self.storages.read(self.fake_of(tensor)))
 
     def _with_role(self, node: Node) -> tuple[Tensor, Any]:
         """An optimizer's counts go in step, so those of one name are one number to the host."""

@@ -7,6 +7,7 @@ import operator
 import statistics
 import time
 from collections import defaultdict, deque
+from collections.abc import Callable
 
 from torchweft.core.records import Gain
 from torchweft.frontend.tape.eager_time import Run, eager_step_seconds
@@ -64,11 +65,13 @@ class Ledger:
         self._calls_compiled = self._calls_not = 0
         self._has_warned = False
         self._runs: list[Run] = []
+        self._time_eager: Callable[[], float | None] | None = None
+        """It is costly, so reports share its answer until the next step."""
 
     def begin_step(self, paths: Paths) -> None:
         self._started, self._before = time.perf_counter(), paths.seconds()
         self.overhead = self._in_programs = 0.0
-        self._runs = []
+        self._runs, self._time_eager = [], None
         self._saved = _SECONDS_A_CUT  # The last tape of a step is not cut.
         self._calls_compiled = self._calls_not = self.calls = 0
 
@@ -156,4 +159,5 @@ class Ledger:
         runs = [run for timings in known for run in timings.runs]
         in_python = max(0, compiled * (1 - share) - sum(timings.deferring for timings in known))
         again = functools.partial(eager_step_seconds, in_python, runs)
-        return Gain(steps, paths.seconds()[0], eager, compiled, share, _COLD, again)
+        self._time_eager = self._time_eager or functools.cache(again)
+        return Gain(steps, paths.seconds()[0], eager, compiled, share, _COLD, self._time_eager)

@@ -136,7 +136,7 @@ class TapeFunction:
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
         env = self.scalars.shape_env
         tracer = Tracer(fake_mode := new_fake_mode(env), options)
-        tracer.recorder.item = functools.partial(self._item, tensors)
+        tracer.recorder.read_count = functools.partial(self._item, tensors)
         tracer.given_symbols = lambda: {symbol.name for symbol in env.backed_var_to_val}
         arguments = [*self._examples(fake_mode), *map(Argument, self._symbols)]
         with warnings.catch_warnings(action="ignore"):  # The first sight has shown them.

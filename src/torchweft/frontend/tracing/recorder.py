@@ -84,7 +84,7 @@ class Recorder(private.DispatchMode):
         self.draws = 0
         self.trip: tuple[Any, ...] = ()
         """In the body of a loop that draws: the last two arguments of `uniform`."""
-        self.item: Callable[[Node], Any] = lambda node: None
+        self.read_count: Callable[[Node], Any] = lambda node: None
         """Gives an optimizer a symbol for its count, if the host can read that beforehand."""
         self._objects: dict[int, Node] = {}
         self._inputs = itertools.count()
@@ -146,7 +146,7 @@ class Recorder(private.DispatchMode):
 
     def _dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
         is_item = op is aten._local_scalar_dense.default
-        if is_item and (value := self.item(self.storages.read(args[0]))) is not None:
+        if is_item and (value := self.read_count(self.storages.read(args[0]))) is not None:
             return value
         if not isinstance(op, OpOverload):
             if private.declared_effect(op) is None:

@@ -10,7 +10,7 @@ import contextlib
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -56,7 +56,7 @@ class Templates:
             with contextlib.suppress(Exception):  # A call that fails will do so again in its place.
                 self._known[key] = _Template(self._tracer, function, operands, may_fork)
         template = self._known[key]
-        return template and template.call(operands)
+        return template.call(operands) if template else None
 
 
 def _type_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -80,7 +80,7 @@ class _Template:
                 self._inner.stand_in(x, "operand", x.requires_grad, x.is_leaf) for x in operands
             ]
             self._placeholders = aten_graph.placeholders(recorder.graph)
-            recorder.item = partial(self._item, operands)
+            recorder.read_count = partial(self._read_count, operands)
             before = [(_state_of(x), version_of(x)) for x in self._inputs]
             with self._inner.recording():
                 self._outputs = function(self._inputs)
@@ -137,15 +137,15 @@ class _Template:
         _require(not (recorder.lifted or any(x.target is aten_graph.ordered for x in nodes)))
         return nodes
 
-    def _item(self, operands: Sequence[Tensor], node: Node) -> Any:
+    def _read_count(self, operands: Sequence[Tensor], node: Node) -> Any:
         """An optimizer reads its count. Each call's counts must then be the same symbols."""
         needed, copies = sorted(aten_graph.needed_for([node])), Copies()
         for source in (x for x in needed if x.op == "placeholder"):
             operand = operands[self._placeholders.index(source)]
             copies[source] = self._outer.storages.read(operand)
-            self._counts[source] = first_spelling(self._outer.item(copies[source]))
+            self._counts[source] = first_spelling(self._outer.read_count(copies[source]))
         self._copy((x for x in needed if x not in copies), copies, 0)
-        _require((value := self._outer.item(copies[node])) is not None)
+        _require((value := self._outer.read_count(copies[node])) is not None)
         return value
 
     def call(self, operands: Sequence[Tensor]) -> Sequence[Tensor] | None:
@@ -155,7 +155,9 @@ class _Template:
             if any(owners.count(owners[n]) > 1 for n in self._written):
                 return None
             copies = dict(zip(self._placeholders, map(storages.read, operands), strict=True))
-        if any(first_spelling(self._outer.item(copies[x])) != n for x, n in self._counts.items()):
+        if any(
+            first_spelling(self._outer.read_count(copies[x])) != n for x, n in self._counts.items()
+        ):
             return None
         if not self.reached:
             return self.forward(operands, copies)
@@ -208,7 +210,7 @@ class _Template:
         for node in nodes:
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             if node.target is aten_graph.uniform:
-                args = args[0] + streams, *args[1:]
+                args = cast(int, args[0]) + streams, *args[1:]
             own = {key: node.meta[key] for key in ("line", "type", "view") if key in node.meta}
             copies[node] = self._outer.add(node.target, args, kwargs, tags | own)
 
