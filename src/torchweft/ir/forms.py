@@ -14,9 +14,9 @@ from torchweft.ir.loops import Nest, Store
 def form_of(nest: Nest) -> tuple[Any, ...]:
     """The buffers of such nests correspond in the order of `Nest.buffers`."""
     known: dict[Any, Hashable] = {buffer: n for n, buffer in enumerate(nest.buffers)}
-    parts: list[Hashable] = [*map(_kind_of, nest.buffers)]
+    parts: list[Any] = [*map(_kind_of, nest.buffers)]
 
-    def add(item: Expr | Store) -> None:
+    def add(item: Any) -> None:
         parts.append((type(item), *map(described, vars(item).values())))
         known[item] = len(parts)
 
