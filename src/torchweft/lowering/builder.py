@@ -92,7 +92,10 @@ class Expected:
 
 
 class Builder:
-    """Collects stages in program order. The five attributes describe the operator at hand."""
+    """Collects stages in program order. The five attributes describe the operator at hand.
+
+    A rule that asks anything more of the graph must add that to a region's form, in `regions.py`.
+    """
 
     origin: stages.Origin
     device: str

@@ -20,6 +20,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.graph import Attending, TensorType, is_view, tensor_types, viewed
 from torchweft.core.periods import Stretch, periodic_stretches
 from torchweft.lowering import factories
+from torchweft.lowering.ranges import has_valid_indices
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
 from torchweft.lowering.values import element_type
@@ -54,7 +55,7 @@ def find_regions(graph: Graph, returned: Sequence[Node], sizes: Sizes) -> list[R
         if stretch.period >= _FEWEST_NODES and not any(is_taken[stretch.start : stretch.stop]):
             for turn in _turns(nodes, stretch, sizes):
                 is_taken[turn.start : turn.stop] = b"\1" * len(turn)
-                if region := _region(nodes[turn.start : turn.stop], strided):
+                if region := _region(nodes[turn.start : turn.stop], strided, sizes):
                     found.append(replace(region, form=forms.setdefault(region.form, len(forms))))
     counts = Counter(region.form for region in found)
     return [region for region in found if counts[region.form] >= FEWEST_ALIKE]
@@ -115,7 +116,7 @@ def _users(node: Node) -> Iterator[Node]:
         yield from _users(user) if _is_free(user) else [user]
 
 
-def _region(own: Sequence[Node], strided: Container[Node]) -> Region | None:
+def _region(own: Sequence[Node], strided: Container[Node], sizes: Sizes) -> Region | None:
     """None unless only tensors that kernels can read go in and out, all on one device."""
     inside, places, operands = set(own), dict[Node, int](), dict[Node, int]()
     streams, form = dict[int, int](), list[Hashable]()
@@ -137,8 +138,8 @@ def _region(own: Sequence[Node], strided: Container[Node]) -> Region | None:
         if node.target is aten_graph.uniform:
             args = _number(streams, args[0]), *args[1:]
         arguments = described(args), described([*node.kwargs.items()])
-        kind, marks = node.meta["type"], (is_view(node), "repeat" in node.meta)
-        form.append((node.target, arguments, described(kind), marks))
+        marks = is_view(node), "repeat" in node.meta, has_valid_indices(node, sizes)
+        form.append((node.target, arguments, described(node.meta["type"]), marks))
         places[node] = len(places)
 
     for node in own:

@@ -271,3 +271,19 @@ def test_check_sees_inside_every_layer():
     job = Job(step_of(plain), blocks, adam, options={})
     job.train(2)
     assert torchweft.check(job.run, torch.randn(5, 3))
+
+
+def test_indices_are_checked_in_the_one_layer_that_needs_it():
+    def forward(x, given):
+        sorted_places = [x[:, n].sort().indices for n in range(WIDTH)]
+        for block, places in zip(net, [*sorted_places, given], strict=True):
+            x = block(x).index_select(0, places).cos()
+        return x
+
+    net, x = blocks(), torch.randn(5, WIDTH, dtype=torch.float64)
+    compiled = torchweft.compile(forward)
+    with torch.no_grad():
+        assert_same(compiled(x, torch.arange(5)), forward(x, torch.arange(5)), **within(1e-9))
+        with pytest.raises(IndexError):
+            compiled(x, torch.arange(5) + 1)
+    assert text_after("lower", compiled).count("= region") >= 3
