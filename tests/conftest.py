@@ -1,5 +1,6 @@
 import os
 import tempfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -59,6 +60,21 @@ def no_cached_programs_with_patches(request):
 def distributions_check_their_arguments():
     """The first `torch.compile` of a process turns that off, for eager too."""
     torch.distributions.Distribution.set_default_validate_args(True)
+
+
+@pytest.fixture
+def describe_processor(monkeypatch):
+    """Makes the passes see a processor with just these extensions. Kernels are built as ever."""
+    from torchweft.targets.cpu.machine import Cpu
+
+    def describe(extensions):
+        def described(processor, *rest):
+            return of(replace(processor, identity=extensions), *rest)
+
+        monkeypatch.setattr(Cpu, "of", described)
+
+    of = Cpu.of
+    return describe
 
 
 @pytest.fixture

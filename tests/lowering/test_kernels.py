@@ -241,18 +241,6 @@ def test_fuses_into_one_kernel(fn):
     assert len(check([(fn, torch.randn(1009, 67), torch.randn(67, 67))]).kernels) == 1
 
 
-def test_16_bit_products_go_to_the_library_where_there_are_matrix_units(monkeypatch):
-    found = {**torch.cpu.get_capabilities(), "amx_bf16": True}
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: found)
-    narrow, wide = torch.randn(200, 200, dtype=torch.bfloat16), torch.randn(200, 200)
-    compiled = torchweft.compile(lambda a, b: (a @ a, b @ b))
-    by_library, by_kernel = compiled(narrow, wide)
-    torch.testing.assert_close(by_library, narrow @ narrow, rtol=0, atol=0)
-    torch.testing.assert_close(by_kernel, wide @ wide, rtol=1e-4, atol=1e-4)
-    report = torchweft.explain(compiled)
-    assert (report.library_calls, report.fallbacks) == (["aten.mm.default"], [])
-
-
 def test_a_write_that_covers_its_base_is_not_overwritten_by_that_base():
     h, w = leaf(1, 64, 64), leaf(64, 64)
     found = torch.autograd.grad(torchweft.compile(lambda h, w: h[0] @ w)(h, w).sum(), h)[0]

@@ -453,10 +453,9 @@ def test_fallbacks_run_in_pytorch_with_the_steps_own_generator(tmp_path):
     assert not (tmp_path / "weft_step.h").exists()
 
 
-def test_our_kernels_take_the_place_of_library_calls(tmp_path, monkeypatch):
-    capabilities = dict(torch.cpu.get_capabilities(), amx_bf16=True)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
-    monkeypatch.setattr("torchweft.targets.cpu.machine._FEWEST_FOR_MATRIX_UNITS", 1)
+def test_our_kernels_take_the_place_of_library_calls(tmp_path, monkeypatch, describe_processor):
+    describe_processor("amx_bf16")
+    monkeypatch.setattr("torchweft.targets.cpu.machine._LEAST_FOR_LIBRARY", 1)
     job, (x,) = trained(net=nn.Linear(3, 4), options={"precision": "bf16"}), batch()
     job.step.save(tmp_path)
     assert weft.explain(job.step).library_calls and (tmp_path / "weft_step.h").exists()

@@ -1,4 +1,4 @@
-"""Gives a GPU's libraries their operands in the sizes and layouts that tensor cores need.
+"""Gives libraries their operands in the sizes and layouts that matrix units need.
 
 Each copy that is added here is lazy, so it mostly joins the kernel that makes its operand.
 """
@@ -6,6 +6,7 @@ Each copy that is added here is lazy, so it mostly joins the kernel that makes i
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -16,7 +17,8 @@ from torch.fx import Graph, Node
 from torchweft.core.graph import TensorType, add_node, copy_graph
 from torchweft.graph.simplify import simplify
 from torchweft.ir.index import dense_strides
-from torchweft.ir.machine import Machines
+from torchweft.ir.machine import Machine, Machines
+from torchweft.lowering.values import element_type
 
 aten = torch.ops.aten
 
@@ -33,7 +35,7 @@ def fit_libraries(graph: Graph, machines: Machines) -> Graph:
     def nodes(graph: Graph) -> list[Node]:
         targets = (*_PRODUCTS, *_CONVOLUTIONS)
         found = (n for op in targets for n in graph.find_nodes(op="call_function", target=op))
-        return [n for n in found if machines(str(_type(n.args[0]).device)).has_tensor_cores]
+        return [n for n in found if _is_for_units(n, machines(str(_type(n.args[0]).device)))]
 
     if not nodes(graph):
         return graph
@@ -41,6 +43,14 @@ def fit_libraries(graph: Graph, machines: Machines) -> Graph:
         with graph.inserting_before(node):
             (_pad_product if node.target in _PRODUCTS else _make_channels_last)(node)
     return simplify(graph)
+
+
+def _is_for_units(node: Node, machine: Machine) -> bool:
+    """A CPU's convolution may yet stay with Weft, whose own layout is channels last too."""
+    if machine.has_tensor_cores or node.target in _PRODUCTS:
+        return machine.has_tensor_cores
+    dtype = element_type(_type(node.args[0]))
+    return dtype is not None and machine.leaves_product_to_library(dtype, sys.maxsize)
 
 
 def _type(node: Any) -> TensorType:
@@ -108,7 +118,7 @@ def _transposed(like: Node, x: Node) -> Node:
 
 
 def _make_channels_last(node: Node) -> None:
-    """cuDNN would otherwise transpose each operand and each result by itself."""
+    """cuDNN and oneDNN would otherwise transpose each operand and each result by itself."""
     count, groups = _CONVOLUTIONS[node.target]  # type: ignore[index]
     images: Any = node.args[:count]
     kind = _type(images[0])

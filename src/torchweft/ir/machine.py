@@ -82,7 +82,10 @@ class Machine(ABC):
         """Whether PyTorch runs this ATen operator better, whatever its operands."""
         return False
 
-    def leaves_product_to_library(self, dtype: DType, multiply_adds: int) -> bool:
+    def leaves_product_to_library(
+        self, dtype: DType, multiply_adds: int, shortcut: float = 1
+    ) -> bool:
+        """Our own way would need `shortcut` times fewer multiplications than the library's."""
         return False
 
     def can_share_tiles(self, first: Nest, second: Nest) -> bool:

@@ -13,11 +13,12 @@ from typing import Any
 import torch
 
 from torchweft.ir import index as ix
+from torchweft.ir.dtypes import DType
 from torchweft.ir.expr import Expr
 from torchweft.ir.index import Shape, Size
 from torchweft.ir.stages import Read
 from torchweft.lowering.builder import Builder, Declined, Rules
-from torchweft.lowering.matmul import contract
+from torchweft.lowering.matmul import contract, leave_to_library
 from torchweft.lowering.narrow_groups import NarrowGroups, narrow_groups
 from torchweft.lowering.values import Value, lazy
 from torchweft.lowering.windows import Windows, channels_first, channels_last, per_dim
@@ -33,6 +34,8 @@ _WINDOWS_PER_FILTER = 16
 _MOST_UNROLLED = 256
 # The reverse of a convolution that shrinks its input further would mostly multiply padding.
 _MOST_SHRINKING = 3
+# With its smallest tiles.
+_WINOGRAD_SHORTCUT = 2.25
 
 
 def _by_group(x: Value, groups: int) -> Value:
@@ -79,6 +82,14 @@ class _Convolution:
         settings = self._b, self._windows, self._outer[0]
         fast = winograd(*settings, weight) if self._groups == 1 else None
         return fast or narrow_groups(*settings, self._groups, weight)
+
+    def consider_library(self, weight: Shape, dtype: DType) -> None:
+        """`weight` is channels first. Narrow groups would leave a library's units idle too."""
+        work = self._rows * ix.product(weight)
+        if self._b.machine.leaves_product_to_library(dtype, ix.hint(work)):
+            special = self._special((weight[0], *weight[2:], weight[1]))
+            if not isinstance(special, NarrowGroups):
+                leave_to_library(self._b, dtype, work, _WINOGRAD_SHORTCUT if special else 1)
 
     def forward(self, x: Value, weight: Value, is_flipped: bool = False) -> Value:
         b, shape = self._b, (*self._outer, weight.shape[0])
@@ -142,9 +153,10 @@ def _prepare(b: Builder, large: Shape, small: Shape, weight: Value, *settings: A
     if not weight.dtype.is_float or not isinstance(groups, int) or len(large) != weight.rank:
         raise Declined
     numbers = (per_dim(setting, weight.rank - 2) for setting in geometry)
-    return _Convolution(
-        b, Windows(large[2:], small[2:], weight.shape[2:], *numbers), groups, large[0]
-    )
+    windows = Windows(large[2:], small[2:], weight.shape[2:], *numbers)
+    conv = _Convolution(b, windows, groups, large[0])
+    conv.consider_library(weight.shape, weight.dtype)
+    return conv
 
 
 @RULES(aten.convolution)

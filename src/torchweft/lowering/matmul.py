@@ -41,15 +41,15 @@ def contract(b: Builder, left: Value, right: Value) -> Value:
     return Value.of(b.add(stages.Contract, shape, left.dtype, *fields))
 
 
-def leave_to_matrix_units(b: Builder, dtype: DType, multiplications: Size) -> None:
-    if b.machine.leaves_product_to_library(dtype, ix.hint(multiplications)):
+def leave_to_library(b: Builder, dtype: DType, multiplications: Size, shortcut: float = 1) -> None:
+    if b.machine.leaves_product_to_library(dtype, ix.hint(multiplications), shortcut):
         raise BetterInPyTorch
 
 
 def _product(b: Builder, left: Value, right: Value) -> Value:
     """A vector on the left is a row, and on the right a column."""
     require(left.dtype is right.dtype and left.dtype is not DType.BOOL)
-    leave_to_matrix_units(b, left.dtype, ix.product(b.out.shape) * left.shape[-1])
+    leave_to_library(b, left.dtype, ix.product(b.out.shape) * left.shape[-1])
     left = left.reshape((1,) * (3 - left.rank) + left.shape)
     right = right.reshape((1, *right.shape, 1)[:3] if right.rank < 3 else right.shape)
     return contract(b, left, right).reshape(b.out.shape)
@@ -84,7 +84,7 @@ def grouped_product(b: Builder, left: Value, right: Value, ends: Value | None, *
         left, right = right.permute([1, 0]), left.permute([0, 2, 1])
     (rows, depth), columns, (groups,) = left.shape, right.shape[-1], ends.shape
     require(depth == right.shape[-2])
-    leave_to_matrix_units(b, left.dtype, rows * depth * columns)
+    leave_to_library(b, left.dtype, rows * depth * columns)
     require(GroupedMatmul in b.machine.microkernels)
     shape = groups if cuts_depth else 1, rows, columns
     _, i, j, k, group = ix.axes((*shape, depth, groups))

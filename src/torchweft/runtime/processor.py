@@ -26,6 +26,9 @@ class Processor:
     l2_bytes: int
     identity: str
 
+    def has(self, *extensions: str) -> bool:
+        return set(extensions) <= set(self.identity.split())
+
 
 def host_processor() -> Processor:
     """This machine's processor, with any vector width and cache sizes that the environment sets."""

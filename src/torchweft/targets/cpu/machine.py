@@ -15,16 +15,25 @@ from torchweft.runtime.processor import Processor
 from torchweft.targets.cpu.microkernels import ROUTINES
 
 _FEWEST_SPLIT_ELEMENTS = 1 << 15
-_MATRIX_UNITS = {DType.BF16: "amx_bf16", DType.F16: "amx_fp16"}
-_FEWEST_FOR_MATRIX_UNITS = 1 << 22
+_GAIN_OF_AMX, _GAIN_OF_VECTORS = 8, 2
+# Multiply-adds times the gain. With less, a call loses more by not fusing.
+_LEAST_FOR_LIBRARY = 1 << 25
 # A tile that cuts the vector loop holds whole vectors, at any width.
 _WIDEST_VECTOR = 16
 
 
+def _bf16_gain(processor: Processor) -> int:
+    if processor.has("amx_bf16"):
+        return _GAIN_OF_AMX
+    # Only AMD has SSE4a. On Intel's cores the vector instruction is no faster than float32's.
+    return _GAIN_OF_VECTORS if processor.has("avx512_bf16", "sse4a") else 1
+
+
 @dataclass(frozen=True)
 class Cpu(Machine):
-    uses_libraries: bool = True
-    """False for a program that must run without PyTorch."""
+    bf16_gain: int = 1
+    """How much faster PyTorch's library multiplies this type than our kernels, which widen it."""
+    f16_gain: int = 1
 
     microkernels = tuple(ROUTINES)
     runs_loops = True
@@ -47,7 +56,9 @@ class Cpu(Machine):
 
     @classmethod
     def of(cls, processor: Processor, options: Options, uses_libraries: bool = True) -> Cpu:
-        """With as many threads as PyTorch has now."""
+        """With as many threads as PyTorch has now. A saved step cannot use its libraries."""
+        onednn = torch.backends.mkldnn
+        has_library = uses_libraries and onednn.is_available() and onednn.enabled
         return cls(
             threads=torch.get_num_threads(),
             lanes=processor.vector_bits // 32,
@@ -55,17 +66,19 @@ class Cpu(Machine):
             l2_bytes=processor.l2_bytes,
             saves_memory=options.memory_budget < 1,
             uses_winograd=options.winograd and options.memory_budget == 1,
-            uses_libraries=uses_libraries,
+            bf16_gain=_bf16_gain(processor) if has_library else 1,
+            f16_gain=_GAIN_OF_AMX if has_library and processor.has("amx_fp16") else 1,
         )
 
     @property
     def product_columns(self) -> int:
         return self.lanes * (4 if self.lanes == _WIDEST_VECTOR else 2)
 
-    def leaves_product_to_library(self, dtype: DType, multiply_adds: int) -> bool:
-        """PyTorch's library multiplies 16-bit matrices on AMX, which vector code cannot rival."""
-        has_units = bool(torch.cpu.get_capabilities().get(_MATRIX_UNITS.get(dtype, "")))
-        return self.uses_libraries and has_units and multiply_adds >= _FEWEST_FOR_MATRIX_UNITS
+    def leaves_product_to_library(
+        self, dtype: DType, multiply_adds: int, shortcut: float = 1
+    ) -> bool:
+        gain = {DType.BF16: self.bf16_gain, DType.F16: self.f16_gain}.get(dtype, 1)
+        return gain > shortcut and multiply_adds * gain >= _LEAST_FOR_LIBRARY
 
     def tile_limits(self, nest: Nest) -> TileLimits:
         if isinstance(nest, Microkernel):
