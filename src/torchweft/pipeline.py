@@ -91,7 +91,12 @@ def prepare_step(graph: Graph, targets: Targets, options: Options, sizes: Sizes)
         simplify,
         partial(fuse_attention, machines=targets.machine),
         partial(skip_rows, options=options, sizes=sizes, machines=targets.machine),
-        partial(rematerialise, sizes=sizes, memory_budget=options.memory_budget),
+        partial(
+            rematerialise,
+            sizes=sizes,
+            memory_budget=options.memory_budget,
+            machines=targets.machine,
+        ),
     ]
     return _through(passes, graph)
 
@@ -106,7 +111,13 @@ def prepare_joint(
         without_dead_nodes,
         partial(fuse_attention, machines=targets.machine),
         partial(skip_rows, options=options, sizes=sizes, machines=targets.machine),
-        partial(partition, output_count=output_count, sizes=sizes, memory_budget=budget),
+        partial(
+            partition,
+            output_count=output_count,
+            sizes=sizes,
+            memory_budget=budget,
+            machines=targets.machine,
+        ),
     ]
     return _through(passes, graph)
 

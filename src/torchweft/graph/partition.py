@@ -11,6 +11,7 @@ from torch.fx import Graph, Node
 from torchweft.core import graph as aten_graph
 from torchweft.core.graph import add_node, placeholders, viewed
 from torchweft.graph.recompute import choose_kept
+from torchweft.ir.machine import Machines
 from torchweft.lowering.sizes import Sizes
 
 aten = torch.ops.aten
@@ -34,7 +35,9 @@ def _is_backward(node: Node) -> bool:
     return "backward" in node.meta
 
 
-def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: float) -> Partition:
+def partition(
+    joint: Graph, output_count: int, sizes: Sizes, memory_budget: float, machines: Machines
+) -> Partition:
     """`joint` returns `output_count` outputs, then gradients."""
     inputs = [node for node in placeholders(joint) if not _is_backward(node)]
     results = aten_graph.outputs(joint)
@@ -46,7 +49,7 @@ def partition(joint: Graph, output_count: int, sizes: Sizes, memory_budget: floa
     # The caller may overwrite any tensor that eager would not hold, so those are kept as copies.
     overwritten = {node.args[0] for node in joint.nodes if node.target is aten_graph.write_back}
     shared = set(map(viewed, needed)).intersection([*inputs, *outputs]) - overwritten
-    kept = choose_kept(joint, needed, shared, sizes, memory_budget)
+    kept = choose_kept(joint, needed, shared, sizes, memory_budget, machines)
     kept_inputs = [n for n, node in enumerate(inputs) if node in kept & shared]
     kept_outputs = [n for n, node in enumerate(outputs) if node in (kept & shared) - set(inputs)]
     saved = [node for node in joint.nodes if node in kept and node not in shared]

@@ -18,6 +18,7 @@ from torchweft.core import graph as aten_graph
 from torchweft.core.graph import TensorType, is_view, tensor_types
 from torchweft.graph.min_cut import Network
 from torchweft.graph.simplify import must_run
+from torchweft.ir.machine import Machine, Machines
 from torchweft.lowering import attention, factories, pointwise, views
 from torchweft.lowering.sizes import Sizes
 from torchweft.lowering.table import LOWERINGS
@@ -69,6 +70,13 @@ def _is_stored(node: Node) -> bool:
     return any(_is_stored(user) if is_view(user) else _needs_memory(user) for user in node.users)
 
 
+def _goes_to_library(node: Node, machine: Machine) -> bool:
+    return any(
+        _goes_to_library(user, machine) if is_view(user) else machine.leaves_to_library(user.target)
+        for user in node.users
+    )
+
+
 def _arithmetic(node: Node) -> int | None:
     """None where recomputing would not fuse with what needs the value."""
     op = node.target
@@ -101,8 +109,15 @@ def _heavy_arithmetic(node: Node, sizes: Sizes) -> int:
 class _Costs:
     """`pressure` makes memory dearer, the more so the longer before backward a value is made."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, free: Collection[Node], pressure: float) -> None:
-        self._sizes, self._free, self._pressure = sizes, free, pressure
+    def __init__(
+        self,
+        graph: Graph,
+        sizes: Sizes,
+        free: Collection[Node],
+        machines: Machines | None,
+        pressure: float,
+    ) -> None:
+        self._sizes, self._free, self._machines, self._pressure = sizes, free, machines, pressure
         forward = [node for node in graph.nodes if node.op == "call_function"]
         forward = list(
             itertools.takewhile(lambda n: not {"backward", "in_autograd"} & n.meta.keys(), forward)
@@ -143,7 +158,17 @@ class _Costs:
         if not each:
             return each
         elements = sum(map(self._elements, tensor_types(node)))
-        return elements * (each + _STORED_AGAIN * _is_stored(node))
+        return elements * (self._of_casting_again(node) or each + _STORED_AGAIN * _is_stored(node))
+
+    def _of_casting_again(self, node: Node) -> int:
+        """A weight that autocast narrows for a library fuses with nothing: it is a whole pass."""
+        if not self._machines or node.target is not aten._to_copy.default:
+            return 0
+        source, kind = node.all_input_nodes[0], node.meta["type"]
+        wide, narrow = source.meta["type"].dtype.itemsize, kind.dtype.itemsize
+        is_weight = source.op == "placeholder" and narrow < wide
+        is_alone = is_weight and _goes_to_library(node, self._machines(str(kind.device)))
+        return _BYTE * (wide + narrow) * is_alone
 
 
 def _is_inside_checkpoint(node: Node) -> bool:
@@ -156,17 +181,22 @@ def _is_inside_checkpoint(node: Node) -> bool:
 
 
 def choose_kept(
-    graph: Graph, needed: Sequence[Node], free: Collection[Node], sizes: Sizes, memory_budget: float
+    graph: Graph,
+    needed: Sequence[Node],
+    free: Collection[Node],
+    sizes: Sizes,
+    memory_budget: float,
+    machines: Machines | None = None,
 ) -> set[Node]:
     """The values to keep so that `needed` can be had. Those in `free` cost nothing to keep."""
-    default = _Costs(graph, sizes, free, 0)
+    default = _Costs(graph, sizes, free, machines, 0)
     best = _cheapest_cut(needed, default)
     if memory_budget == 1:
         return best
     least = _peak(needed, best, default)
     allowed = memory_budget * least
     for pressure in _PRESSURES:
-        kept = _cheapest_cut(needed, _Costs(graph, sizes, free, pressure))
+        kept = _cheapest_cut(needed, _Costs(graph, sizes, free, machines, pressure))
         if (peak := _peak(needed, kept, default)) < _WORTHWHILE * least:
             best, least = kept, peak
         if least <= allowed:

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from torchweft.core.graph import copy_node
 from torchweft.graph.partition import recomputer
 from torchweft.graph.recompute import choose_kept
+from torchweft.ir.machine import Machines
 from torchweft.lowering.sizes import Sizes
 
 
@@ -14,7 +15,7 @@ def _is_backward(node: Node) -> bool:
     return "in_autograd" in node.meta
 
 
-def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
+def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float, machines: Machines) -> Graph:
     """Backward nodes read copies of the forward values that are not worth keeping."""
     operands = (x for node in graph.nodes if _is_backward(node) for x in node.all_input_nodes)
     needed = [node for node in dict.fromkeys(operands) if not _is_backward(node)]
@@ -23,7 +24,7 @@ def rematerialise(graph: Graph, sizes: Sizes, memory_budget: float) -> Graph:
         for node in graph.nodes
         if node.op == "placeholder" or _is_backward(node) or node.meta.get("type") is None
     }
-    kept = choose_kept(graph, needed, free, sizes, memory_budget)
+    kept = choose_kept(graph, needed, free, sizes, memory_budget, machines)
 
     result = Graph()
     copies: dict[Node, Node] = {}

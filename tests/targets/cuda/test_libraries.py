@@ -55,3 +55,14 @@ def test_convolutions_get_channels_last_operands(operands):
     assert_close(found, expected, rtol=1e-4, atol=1e-4, check_stride=True)
     assert len(operands) == 10
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in operands)
+
+
+def test_the_backward_takes_the_forwards_16_bit_copy_of_a_weight():
+    def fn(x, w):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return F.linear(x, w)
+
+    x, w = (torch.randint(-2, 3, shape).float() for shape in ((2, 8), (64, 8)))
+    args, compiled = [x.requires_grad_(), w.requires_grad_()], weft.compile(fn)
+    assert_close(with_gradients(compiled, args), with_gradients(fn, args), rtol=0, atol=0)
+    assert w.nbytes // 2 <= weft.explain(compiled).saved_bytes < w.nbytes
