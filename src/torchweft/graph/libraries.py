@@ -101,13 +101,19 @@ def _padded(like: Node, x: Node, more: Sequence[int]) -> Node:
     more = [0 if size == 1 else extra for size, extra in zip(shape, more, strict=True)]
     if not any(more):
         return x
+    while x.target is aten.t.default and x.all_input_nodes[0].target is aten.t.default:
+        x = x.all_input_nodes[0].all_input_nodes[0]
     if len(shape) == 2 and _is_column_major(x):
         rows = x.all_input_nodes[0] if x.target is aten.t.default else _transposed(like, x)
         return _transposed(like, _padded(like, rows, more[::-1]))
     pads = [side for extra in reversed(more) for side in (0, extra)]
-    return _dense(
-        like, aten.constant_pad_nd.default, x, pads, shape=[*map(operator.add, shape, more)]
-    )
+    # A backward takes the forward's copy, which `simplify` would not let it.
+    made = (y for y in x.users if y.meta.get("padding") == pads and y < like)
+    if (padded := next(made, None)) is None:
+        shape = tuple(map(operator.add, shape, more))
+        padded = _dense(like, aten.constant_pad_nd.default, x, pads, shape=shape)
+        padded.meta["padding"] = pads
+    return padded
 
 
 def _transposed(like: Node, x: Node) -> Node:

@@ -57,12 +57,26 @@ def test_convolutions_get_channels_last_operands(operands):
     assert all(x.is_contiguous(memory_format=torch.channels_last) for x in operands)
 
 
-def test_the_backward_takes_the_forwards_16_bit_copy_of_a_weight():
-    def fn(x, w):
-        with torch.autocast(x.device.type, torch.bfloat16):
-            return F.linear(x, w)
+def test_a_step_casts_and_pads_a_weight_once(monkeypatch):
+    def train(wrap):
+        torch.manual_seed(0)
+        layer, x = torch.nn.Linear(16, 19, bias=False), torch.randn(16, 16, requires_grad=True)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.125)
 
-    x, w = (torch.randint(-2, 3, shape).float() for shape in ((2, 8), (64, 8)))
-    args, compiled = [x.requires_grad_(), w.requires_grad_()], weft.compile(fn)
-    assert_close(with_gradients(compiled, args), with_gradients(fn, args), rtol=0, atol=0)
-    assert w.nbytes // 2 <= weft.explain(compiled).saved_bytes < w.nbytes
+        def step():
+            with torch.autocast(x.device.type, torch.bfloat16):
+                y = layer(x)
+            y.float().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        run = wrap(step, layer, optimizer)
+        for _ in range(3):
+            run()
+        return run, (layer.weight, x.grad)
+
+    monkeypatch.setattr(libraries, "_SHORTEST_PADDED", 16)
+    compiled, found = train(weft.compile_step)
+    assert_close(found, train(lambda step, *_: step)[1])
+    *_, loops = (str(trace) for trace in weft.last_traces(compiled) if trace.name == "tile")
+    assert loops.count("bf16 = cast(input") == 2  # The weight, and x.
