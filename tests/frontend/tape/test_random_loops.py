@@ -10,7 +10,7 @@ from against_eager import assert_same, within
 from torch import nn
 
 import torchweft
-from torchweft.frontend.tape import repetitions
+from torchweft.frontend.tape import rolling
 
 STEPS = 4
 SEEDS = range(*map(int, os.environ.get("LOOP_SEEDS", "0:12").split(":")))
@@ -53,7 +53,7 @@ def draw_loop(seed):
         "y, v, outputs = x * bias, (x[1] @ w).tanh(), []",
         "z, pieces, buffer = y.transpose(0, 1).contiguous(), y.sin().unbind(), y * 0",
         f"{', '.join(states)}, = {', '.join(first)},",
-        f"for t in range({STEPS}):",
+        "for t in range(len(x)):",
         *(f"    {line}" for line in body),
         f"return {', '.join(draw.sample([ending, ending, *states], 2))}",
     ]
@@ -61,8 +61,7 @@ def draw_loop(seed):
     return "def forward(x, w, bias, order):\n" + textwrap.indent("\n".join(lines), "    "), shape
 
 
-def trains_like_eager(seed):
-    """Says whether it was compiled as a loop."""
+def trains_like_eager(seed, lengths, scale=1):
     source, (batch, width) = draw_loop(seed)
     print(f"# Seed {seed}\n{source}")
     exec(source, scope := {"torch": torch})
@@ -77,13 +76,22 @@ def trains_like_eager(seed):
         return [y.detach() for y in results], [weight.grad for weight in weights]
 
     step = torchweft.compile_step(train, fullgraph=True)
-    for x in torch.randn(3, STEPS, batch, width).double():
+    for x in (torch.randn(length, batch, width).double() * scale for length in lengths):
         assert_same(step(x), train(x), **within(1e-8))
-    assert torchweft.explain(step).compilations == 1
-    return any("for trip" in str(trace) for trace in torchweft.last_traces(step))
+    return step
 
 
 @pytest.mark.long
 def test_random_loops_train_like_eager(monkeypatch):
-    monkeypatch.setattr(repetitions, "FEWEST_TRIPS", STEPS - 1)
-    assert sum(map(trains_like_eager, SEEDS)) > len(SEEDS) / 3
+    monkeypatch.setattr(rolling, "FEWEST_TRIPS", STEPS - 1)
+    steps = [trains_like_eager(seed, [STEPS] * 3) for seed in SEEDS]
+    assert {torchweft.explain(step).compilations for step in steps} == {1}
+    traces = ("".join(map(str, torchweft.last_traces(step))) for step in steps)
+    assert sum("for trip" in text for text in traces) > len(SEEDS) / 3
+
+
+@pytest.mark.long
+def test_random_loops_of_several_lengths_train_like_eager():
+    """The inputs are small, as a state that is squared on every trip would lose all its digits."""
+    steps = [trains_like_eager(seed, [4, 6, 6, 5, 5, 7, 7], 0.1) for seed in SEEDS]
+    assert sum(torchweft.explain(step).compilations == 1 for step in steps) > len(SEEDS) / 5

@@ -197,7 +197,7 @@ def test_a_loop_draws_the_numbers_that_it_would_draw_unrolled(monkeypatch):
 
     step, x, found = run()
     assert "for trip <" in text_after("schedule_loops", step) and torchweft.check(step, x).ok
-    monkeypatch.setattr("torchweft.frontend.tape.repetitions.FEWEST_TRIPS", 2 * STEPS)
+    monkeypatch.setattr("torchweft.frontend.tape.rolling.FEWEST_TRIPS", 2 * STEPS)
     monkeypatch.setattr("torchweft.frontend.tape.program.trace_key", lambda *_: None)
     step, _, expected = run()
     assert "for trip <" not in text_after("schedule_loops", step)

@@ -266,7 +266,7 @@ def trace_joint(function: Function, arguments: Sequence[Argument], tracer: Trace
         has_subclasses=any(
             subclasses.parts(x)[0] is not x for x in (*inputs, *boundary.tensors, *gradients)
         ),
-        draws=recorder.draws > 0,
+        draws=bool(recorder.draws > 0),
         generator=aten_graph.drawing_device(graph),
         results=boundary.results,
         result_parts=result_parts,

@@ -106,6 +106,12 @@ class Entry:
         made = tuple(slot for slot in outcome.leaves if slot not in new)
         self.made_leaves: tuple[int, ...] = (parent.made_leaves if parent else ()) + made
 
+    def note(self, numbers: Numbers, sizes_vary: bool) -> None:
+        """Of another sight."""
+        for place, (first, number) in enumerate(zip(self.first_numbers, numbers, strict=True)):
+            if first != number and (sizes_vary or type(number) is float):
+                self.varying.add(place)
+
     @functools.cached_property
     def all_results(self) -> list[int]:
         slots: list[int] = []

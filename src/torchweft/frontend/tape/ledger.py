@@ -88,6 +88,8 @@ class Ledger:
             self._in_programs += tape.seconds
             self._runs.append((tape.program, tape.numbers))
             self._saved += tape.program.seconds_saved
+        elif tape.is_recording and paths.is_new_length(tape.last):
+            return
         elif tape.is_recording or paths.is_worth_compiling(tape.last):
             self._calls_not += len(tape.entries)
 

@@ -24,6 +24,7 @@ from torchweft.frontend.origins import own_line, remark_here
 from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Guide, Key, Numbers, Outcome, Sight
 from torchweft.frontend.tape.forecast import Forecast
+from torchweft.frontend.tape.lengths import Lengths, Member
 from torchweft.frontend.tape.modes import INFERENCE, clean_slate
 from torchweft.frontend.tape.observation import HEAVY
 from torchweft.frontend.tape.program import Program
@@ -34,6 +35,8 @@ MOST_WHOLE_PROGRAMS = 16
 MOST_PROGRAMS = 64
 _MOST_SPARE_ENTRIES = 20_000
 """On paths that have no program."""
+_MOST_ENTRIES_OF_LENGTHS = 200_000
+"""On paths that share the program of another length. Past that, they are spare."""
 _MOST_SIGHTS, _MOST_FORECASTS = 8, 6
 """For each ending."""
 
@@ -54,6 +57,7 @@ class _Ending:
     seen: deque[Any] = field(default_factory=lambda: deque(maxlen=_MOST_SIGHTS))
     """The latest values of those."""
     has_failed: bool = False
+    is_spare: bool = True
 
 
 class Paths:
@@ -83,7 +87,8 @@ class Paths:
     def forget(self) -> None:
         self.root = Entry.root()
         self._endings: dict[Entry, _Ending] = {}
-        self._spare_entries = 0
+        self._spare_entries = self._entries_of_lengths = 0
+        self._lengths = Lengths()
 
     def unroll(self) -> None:
         """From now on a Python loop is compiled call by call, as it is in a saved step."""
@@ -98,9 +103,7 @@ class Paths:
         if entry is None:
             siblings.append(entry := Entry(key, outcome, last, line, numbers))
             self._spare_entries += 1
-        for place, (first, number) in enumerate(zip(entry.first_numbers, numbers, strict=True)):
-            if first != number and (self._dynamic is not False or type(number) is float):
-                entry.varying.add(place)
+        entry.note(numbers, sizes_vary=self._dynamic is not False)
         return entry
 
     def note(self, sight: Sight, is_whole: bool) -> None:
@@ -111,6 +114,8 @@ class Paths:
         if len(ending.sights) > _MOST_SIGHTS:
             self._withdraw(ending.sights.popleft())
         ending.misses += 1
+        if not ending.programs and self._is_wanted(ending, is_whole):
+            self._share_programs(ending, sight.entries, sight.numbers)
         if self._dynamic:
             _vary_sizes(sight)
         is_due = ending.misses > (not self._dynamic) and ending.forecasts_tried < _MOST_FORECASTS
@@ -132,22 +137,42 @@ class Paths:
         """None for a tape that PyTorch is to run. It is compiled at its second sight."""
         ending = self._endings.get(call.entries[-1]) or self._ending(call.entries)
         numbers = [*itertools.chain.from_iterable(call.numbers)]
-        for program in ending.programs:
-            if (values := program.bind(call, numbers)) is not None:
-                return program, values
+        if found := _bound(ending.programs, call, numbers):
+            return found
         if (specialised := self._specialised(ending, numbers)) not in ending.seen:
             ending.seen.append(specialised)
             return None
         if not self._is_wanted(ending, is_whole):
             return None
+        member = self._share_programs(ending, call.entries, call.numbers)
+        if found := member and _bound(ending.programs, call, numbers):
+            return found
         if limit := self._is_full(call.entries):
             self._complain(remark_here(f"a new path runs in PyTorch, as {limit}"))
             return None
         with self._compiling(call.entries[0].modes[INFERENCE]):
-            made = self._compile(ending, call, numbers)
-        if made is None or (values := made.bind(call, numbers)) is None:
-            return None
-        return made, values
+            made = member and self._compile_family(ending, call._replace(member=member), numbers)
+            made = made or self._compile(ending, call, numbers)
+        return _bound([made], call, numbers) if made else None
+
+    def is_new_length(self, last: Entry) -> bool:
+        """Whether the tape has had one sight, and has another length's program for its next."""
+        ending = self._endings.get(last)
+        return ending is not None and len(ending.sights) == 1 and not ending.is_spare
+
+    def _share_programs(
+        self, ending: _Ending, entries: Sequence[Entry], numbers: Sequence[Numbers]
+    ) -> Member | None:
+        """Gives the ending those of the tapes that differ from this one only in length."""
+        may_fold = self._finds_loops and self._dynamic is not False
+        if member := self._lengths.note(entries, numbers) if may_fold else None:
+            known = {program.function for program in ending.programs}
+            new = (x for x in member.family.programs if x.function not in known)
+            ending.programs += filter(None, (x.for_length(entries, member.folding) for x in new))
+            if ending.programs and not known:
+                self._entries_of_lengths += len(entries)
+                ending.is_spare = self._entries_of_lengths > _MOST_ENTRIES_OF_LENGTHS
+        return member
 
     def is_worth_compiling(self, last: Entry) -> bool:
         return last in self._endings and self._endings[last].work >= HEAVY
@@ -186,8 +211,37 @@ class Paths:
         finally:
             self._seconds += time.perf_counter() - started
 
+    def _compile_family(self, ending: _Ending, call: Call, numbers: Numbers) -> Program | None:
+        """A program for any length. If there can be none, each length gets its own."""
+        assert call.member
+        (family, folding), cause = call.member, "a Python loop has another number of turns"
+        if not {*folding.slots}.issuperset(call.live):
+            return None
+        try:
+            cause = ending.programs[-1].why_not(call, numbers) if ending.programs else cause
+            program = self._new_program(call, cause, fixed=False)
+        except Untraceable:
+            family.has_failed = True
+            return None
+        family.programs.append(program)
+        return self._keep(program, ending)
+
+    def _new_program(self, call: Call, cause: str, fixed: bool) -> Program:
+        compilation = Compilation(cause, line=own_line(call.entries[0].line))
+        with compilation.forward.compiling(f"the step at {compilation.line}"):
+            call = call._replace(finds_loops=self._finds_loops)
+            return Program(call, self.options, compilation, fixed)
+
+    def _keep(self, program: Program, ending: _Ending) -> Program:
+        ending.programs.append(program)
+        ending.is_spare = False
+        self._whole_programs += _is_whole(program.entries)
+        self.compilations.append(program.compilation)
+        registry().compilations.append(program.compilation)
+        return program
+
     def _compile(self, ending: _Ending, call: Call, numbers: Numbers) -> Program | None:
-        cause, line = self._cause(ending, call, numbers), own_line(call.entries[0].line)
+        cause = self._cause(ending, call, numbers)
         if ending.programs and not set(ending.programs[-1].outputs).issuperset(call.live):
             live = {*call.live, *ending.programs[-1].outputs}
             call = call._replace(live=live)
@@ -200,15 +254,8 @@ class Paths:
             if not entry.is_update
         ]
         for fixed in (False, True) if varying else (False,):
-            compilation = Compilation(cause, line=line)
             try:
-                with compilation.forward.compiling(f"the step at {line}"):
-                    program = Program(
-                        call._replace(finds_loops=self._finds_loops),
-                        self.options,
-                        compilation,
-                        fixed,
-                    )
+                program = self._new_program(call, cause, fixed)
                 break
             except Untraceable as error:
                 failure = error
@@ -219,11 +266,7 @@ class Paths:
             {*ending.specialised, *(varying if fixed else program.specialised)}
         )
         ending.seen.append(self._specialised(ending, numbers))
-        ending.programs.append(program)
-        self._whole_programs += _is_whole(call.entries)
-        self.compilations.append(compilation)
-        registry().compilations.append(compilation)
-        return program
+        return self._keep(program, ending)
 
     def _cause(self, ending: _Ending, call: Call, numbers: Numbers) -> str:
         if ending.programs:
@@ -268,7 +311,7 @@ class Paths:
     def _prune(self) -> None:
         """Forgets every path that has no program."""
         for last, ending in [*self._endings.items()]:
-            if not ending.programs:
+            if ending.is_spare:
                 del self._endings[last]
                 for guide in (*ending.sights, *ending.forecasts):
                     self._withdraw(guide)
@@ -279,6 +322,15 @@ class Paths:
             entry.children = {key: own for key, own in led.items() if own}
             waiting += itertools.chain(*entry.children.values())
         self._spare_entries = 0
+
+
+def _bound(
+    programs: Sequence[Program], call: Call, numbers: Numbers
+) -> tuple[Program, Values] | None:
+    for program in programs:
+        if (values := program.bind(call, numbers)) is not None:
+            return program, values
+    return None
 
 
 def _is_whole(entries: Sequence[Entry]) -> bool:

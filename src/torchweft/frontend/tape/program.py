@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -17,8 +18,10 @@ from torchweft.core.options import Options
 from torchweft.core.records import Compilation
 from torchweft.core.symbolic import Values, all_of, evaluator
 from torchweft.frontend.autograd.traced import Traced
-from torchweft.frontend.compiled import CompiledFunction
-from torchweft.frontend.tape.entries import Numbers
+from torchweft.frontend.compiled import CompiledFunction, InputsOverlap
+from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.folding import Folding
+from torchweft.frontend.tape.observation import address_of
 from torchweft.frontend.tape.pending import with_freed_graph
 from torchweft.frontend.tape.postponed import MOST_READS
 from torchweft.frontend.tape.scalars import C_TYPES
@@ -41,10 +44,9 @@ class Program:
         self, call: Call, options: Options, compilation: Compilation, fixed: bool = False
     ) -> None:
         tape = TapeFunction(call, fixed, options.skip_rows)
-        self.entries, self.inputs, self.outputs = tape.entries, tape.inputs, tape.outputs
-        self.compilation, self._scalars = compilation, tape.scalars
-        self._numbers, self._names, self._held = tape.numbers, tape.names, frozenset(tape.outputs)
-        self._pattern = Pattern([*itertools.chain.from_iterable(tape.numbers)], set())
+        self.compilation, self._scalars, self._names = compilation, tape.scalars, tape.names
+        self._taken, self._trips = tape.taken, tape.trips
+        self._follow(tape.entries, tape.folding, tape.inputs, tape.outputs)
         self.function = self._compile(tape, call, options)
         graph = self.function.joint.graph
         has_effects = graph.find_nodes(op="call_function", target=aten_graph.ordered)
@@ -58,6 +60,44 @@ class Program:
         self.updates = any(is_update)
         self.seconds_saved = 0.0 if all(is_update) else floor + is_update.count(False) * _CALL
         """Roughly, by each run, beside what compiling an optimizer alone would save."""
+
+    def _follow(
+        self,
+        entries: Sequence[Entry],
+        folding: Folding | None,
+        inputs: list[int],
+        outputs: list[int],
+    ) -> None:
+        self.entries, self.folding, self.inputs, self.outputs = entries, folding, inputs, outputs
+        self._held, numbers = frozenset(outputs), self._taken
+        if folding:
+            numbers = folding.unfolded(numbers)
+            self._counts = [*map(len, numbers)]
+        self._pattern = Pattern([*itertools.chain(*numbers), *self._trips], set())
+
+    def for_length(self, entries: Sequence[Entry], folding: Folding) -> Program | None:
+        """The same code, for a tape of its family."""
+        assert self.folding
+        slot = dict(zip(self.folding.slots, folding.slots, strict=True))
+        if not slot.keys() >= self._held:
+            return None
+
+        def moved(slots: Iterable[int]) -> list[int]:
+            return [*map(slot.__getitem__, slots)]
+
+        twin, found = copy.copy(self), self._findings
+        twin._follow(entries, folding, moved(self.inputs), moved(self.outputs))
+        head = self.head and folding.entries[self.folding.entries.index(self.head)]
+        twin._adopt(
+            found._replace(
+                leaves=moved(found.leaves),
+                freed=moved(found.freed),
+                interior=moved(found.interior),
+                head=entries.index(head) if head else None,
+                items=[(name, kind, moved(slots)) for name, kind, slots in found.items],
+            )
+        )
+        return twin
 
     def _compile(self, tape: TapeFunction, call: Call, options: Options) -> CompiledFunction:
         def serves(stored: tuple[Traced, Findings]) -> bool:
@@ -79,11 +119,8 @@ class Program:
         return function
 
     def _adopt(self, findings: Findings) -> None:
-        self.leaves, self.freed, self.specialised = (
-            findings.leaves,
-            findings.freed,
-            findings.specialised,
-        )
+        self._findings, self.leaves, self.freed = findings, findings.leaves, findings.freed
+        self.specialised = findings.specialised
         self.head = None if findings.head is None else self.entries[findings.head]
         """The entry whose result is postponed."""
         self._given = [n for n in self.outputs if not (self.head and n in self.head.results)]
@@ -102,7 +139,7 @@ class Program:
         if self.head and (call.is_last or self.head.reads >= MOST_READS):
             return None
         try:
-            if not (self._held.issuperset(call.live) and self._pattern.fits(numbers, values)):
+            if not (self._held.issuperset(call.live) and self._fits(call, numbers, values)):
                 return None
             for name, kind, slots in self._items:
                 values[name], *others = _read(kind, map(call.tensors.__getitem__, slots))
@@ -114,6 +151,12 @@ class Program:
         except (ArithmeticError, ValueError):
             return None  # A formula on a branch that this call does not take.
 
+    def _fits(self, call: Call, numbers: Numbers, values: Values) -> bool:
+        if self.folding:
+            kept = map(itertools.islice, call.numbers, self._counts)
+            numbers = [*itertools.chain.from_iterable(kept), *self.folding.trips]
+        return self._pattern.fits(numbers, values)
+
     def why_not(self, call: Call, numbers: Numbers) -> str:
         """For a call that `bind` refuses."""
         if not self._held.issuperset(call.live):
@@ -121,7 +164,7 @@ class Program:
         if self.head and (call.is_last or self.head.reads >= MOST_READS):
             return f"Python reads the result of {self.head.line} after the step"
         values: Values = {}
-        if not self._pattern.fits(numbers, values):
+        if not self._fits(call, numbers, values):
             return "a size or a number changed"
         for fact in self._facts:
             with contextlib.suppress(NameError, KeyError, ArithmeticError, ValueError):
@@ -140,7 +183,8 @@ class Program:
 
         A written input is among the results if its history changes.
         """
-        args = [*map(call.tensors.__getitem__, self.inputs), *map(values.__getitem__, self._names)]
+        tensors = _with_stacks(call, self.folding) if self.folding else call.tensors
+        args = [*map(tensors.__getitem__, self.inputs), *map(values.__getitem__, self._names)]
         outputs = self.function(*args, seed=seed, known=values)
         results = dict(zip(self._given, outputs, strict=False))
         for slot in self.leaves:
@@ -149,6 +193,19 @@ class Program:
             value = results[slot] if slot in results else call.tensors[slot].detach()
             results[slot] = with_freed_graph(value)
         return results, outputs[len(self._given) :]
+
+
+def _with_stacks(call: Call, folding: Folding) -> Sequence[Any]:
+    """A copy would not show what the tape writes to the original."""
+    if not folding.stacked:
+        return call.tensors
+    tensors = [*call.tensors]
+    written = {address_of(tensors[slot]) for slot in call.entries[-1].written}
+    for slot, column in folding.stacked.items():
+        if not written.isdisjoint(map(address_of, pieces := [tensors[n] for n in column])):
+            raise InputsOverlap
+        tensors[slot] = torch.stack(pieces).contiguous()
+    return tensors
 
 
 def _read(kind: aten_graph.TensorType, tensors: Iterable[Tensor]) -> list[Any]:

@@ -12,8 +12,6 @@ from torchweft.frontend.tape import functions, gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.operands import with_slots
 
-FEWEST_TRIPS = 16
-"""A shorter loop compiles quickly as it is, and its calls then fuse with their neighbours."""
 _MOST_PERIODS = 8
 """One trip may repeat the same calls this often, as for several cells."""
 _SLICERS = ("__getitem__", "select", "narrow")
@@ -27,7 +25,7 @@ class Repetition:
     """The second trip stands for all, since the first takes its carries from outside."""
 
     trips: Sequence[Sequence[Entry]]
-    moving: dict[Entry, Sequence[Entry]] = field(default_factory=dict)
+    moving: dict[Entry, tuple[Entry, ...]] = field(default_factory=dict)
     """The calls that read or write another part of an invariant each time, with all their trips."""
     made: list[Column] = field(default_factory=list)
     carries: dict[Column, Column] = field(default_factory=dict)
@@ -40,17 +38,23 @@ class Repetition:
     def body(self) -> Sequence[Entry]:
         return self.trips[1]
 
+    @property
+    def ends(self) -> tuple[Sequence[Entry], Sequence[Entry]]:
+        return self.trips[0], self.trips[-1]
 
-def repetitions(numbers: dict[Entry, Numbers], alone: Collection[Entry]) -> Iterator[Repetition]:
+
+def repetitions(
+    numbers: dict[Entry, Numbers], alone: Collection[Entry], fewest: int
+) -> Iterator[Repetition]:
     """`numbers` has every entry in order. No repetition overlaps another, or what is `alone`."""
     entries, taken = [*numbers], set[Entry]()
     tokens = (entry if entry in alone else signature(entry) for entry in entries)
-    for stretch in periodic_stretches(tokens, FEWEST_TRIPS):
+    for stretch in periodic_stretches(tokens, fewest):
         for count in range(1, _MOST_PERIODS + 1):
             turns = stretch._replace(period=count * stretch.period).turns()
             trips = [x for turn in turns if taken.isdisjoint(x := entries[turn.start : turn.stop])]
-            is_whole = len(trips) == len(turns)
-            if found := is_whole and (_analysed(trips, numbers) or _analysed(trips[1:], numbers)):
+            runs = (x for x in (trips, trips[1:]) if len(trips) == len(turns) and len(x) >= fewest)
+            if found := next(filter(None, (_analysed(run, numbers) for run in runs)), None):
                 taken.update(*trips)
                 yield found
 
@@ -64,7 +68,7 @@ def signature(entry: Entry) -> Any:
 
 
 def _analysed(trips: Sequence[Sequence[Entry]], numbers: dict[Entry, Numbers]) -> Repetition | None:
-    if len(trips) < FEWEST_TRIPS or len({entry.modes for entry in trips[0]}) > 1:
+    if len({entry.modes for entry in trips[0]}) > 1:
         return None
     found, operands = Repetition(trips), dict[int, Column]()
     for calls in zip(*trips, strict=True):

@@ -11,18 +11,21 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchweft.compat.attributes import version_of
 from torchweft.frontend.tape import functions, gradients, sequences
 from torchweft.frontend.tape.entries import Entry, Numbers
+from torchweft.frontend.tape.folding import Folding
 from torchweft.frontend.tape.operands import slots_in
 from torchweft.frontend.tape.repetitions import Column, Repetition, repetitions
 from torchweft.frontend.tape.sequences import NotALoop
 from torchweft.frontend.tracing.loops import as_loop
 from torchweft.frontend.tracing.steps import Operands, Recurrence, Tensors
 from torchweft.frontend.tracing.tracer import Tracer
+
+FEWEST_TRIPS = 16
+"""A shorter loop compiles quickly as it is, and its calls then fuse with their neighbours."""
 
 
 class Rolling:
@@ -45,14 +48,28 @@ class Rolling:
         for entry in entries:
             for slot in {*entry.operands}:
                 self.users[slot].append(entry)
-            if entry.func in (torch.unbind, Tensor.unbind):
+            if entry.func in sequences.UNBINDS:
                 self.unbound |= dict.fromkeys(entry.results, entry)
         self.shortcuts: dict[Entry, Callable[[], None]] = {}
         self._loops: dict[Entry, Repetition] = {}
+        self._folded: dict[Entry, Any] = {}
+        """For the first entry of a loop that must serve any number of trips, that number."""
+        self.stacked: Collection[int] = ()
+
+    def fold(self, folding: Folding, trips: Numbers) -> None:
+        """Nothing may then be traced for each trip. If something must be, the trace fails."""
+        for found, count in zip(folding.loops, trips, strict=True):
+            self._loops[found.trips[0][0]], self._folded[found.trips[0][0]] = found, count
+        self.shortcuts |= dict.fromkeys(folding.unbinds, lambda: None)
+        self.stacked = folding.stacked
 
     def find_loops(self, alone: Collection[Entry]) -> None:
         """The entries that are `alone` must be played in their place."""
-        self._loops = {found.trips[0][0]: found for found in repetitions(self.numbers, alone)}
+        taken = {
+            *alone,
+            *(x for found in self._loops.values() for each in found.trips for x in each),
+        }
+        self._loops |= {x.trips[0][0]: x for x in repetitions(self.numbers, taken, FEWEST_TRIPS)}
 
     def is_in_a_loop(self, entry: Entry) -> bool:
         """Whether one has seen to it, or one may begin there."""
@@ -66,8 +83,10 @@ class Rolling:
     def __call__(self, entry: Entry) -> bool:
         if entry in self._loops:
             try:
-                _Loop(self, self._loops[entry]).record()
+                _Loop(self, self._loops[entry], self._folded.get(entry)).record()
             except NotALoop:
+                if entry in self._folded:
+                    raise
                 return False
         if entry in self.shortcuts:
             self.shortcuts[entry]()
@@ -78,8 +97,10 @@ class Rolling:
 
 
 class _Loop:
-    def __init__(self, tape: Rolling, found: Repetition) -> None:
-        self._tape, self._found = tape, found
+    def __init__(self, tape: Rolling, found: Repetition, trips: Any) -> None:
+        """`trips` is given for a loop that is folded."""
+        self._tape, self._found, self._is_folded = tape, found, trips is not None
+        self._trips = len(found.trips) if trips is None else trips
         self._own = {entry for trip in found.trips for entry in trip}
         self._reads = [entry for entry in found.moving if entry.results]
         self._writes = [entry for entry in found.moving if not entry.results]
@@ -107,6 +128,8 @@ class _Loop:
 
     def record(self) -> None:
         tape, found = self._tape, self._found
+        if self._is_folded and any({*slots} - {x[-1]} for x, slots in self._wanted.items()):
+            raise NotALoop
         operands = Operands(
             [tape.tensors[column[0]] for column in found.carries],
             [*map(self._listed, found.sequences), *map(self._sliced, self._reads)],
@@ -114,7 +137,7 @@ class _Loop:
         )
         targets = [self._target(entry, operands) for entry in self._writes]
         self._target_shapes = [view.shape[1:] for view, _ in targets]
-        recurrence = Recurrence(self._step, len(found.trips), operands)
+        recurrence = Recurrence(self._step, self._trips, operands)
         results = as_loop(tape.tracer, recurrence, self._is_faithful)
         if results is None:
             raise NotALoop
@@ -149,23 +172,32 @@ class _Loop:
                 raise RuntimeError("a tensor of a loop is written to before its steps are joined")
             args, kwargs = self._tape.arguments(entry)
             ordered = stack.flip(0) if is_reversed else stack
+            place = slice(start, start + len(self._found.trips))
             entry.store(
-                sequences.joined(entry.func, ordered, start, *args, **kwargs), self._tape.tensors
+                sequences.joined(entry.func, ordered, place, *args, **kwargs), self._tape.tensors
             )
 
         return run
 
     def _listed(self, column: Column) -> Tensor:
         tape = self._tape
+        if column[0] in tape.stacked:
+            return tape.tensors[column[0]]
         maker, modes = tape.unbound.get(column[0]), self._found.body[0].modes
         if maker and maker.modes == modes and all(slot in maker.results for slot in column):
             args, kwargs = tape.arguments(maker)
             dim = [*args[1:], *kwargs.values(), 0][0]
-            if args and (
-                found := sequences.along(args[0], dim, [x - maker.results[0] for x in column])
-            ):
+            places = [slot - maker.results[0] for slot in column]
+            if args and (found := sequences.along(args[0], dim, places, self._trips)):
+                if self._is_folded:  # The `unbind` has not run, but Python may hold this piece.
+                    tape.tensors[column[-1]] = found[0][0 if found[1] else -1]
                 return found[0].flip(0) if found[1] else found[0]
-        return sequences.stacked([tape.tensors[slot] for slot in column])
+        return self._stack([tape.tensors[slot] for slot in column])
+
+    def _stack(self, pieces: Tensors) -> Tensor:
+        if self._is_folded:
+            raise NotALoop
+        return sequences.stacked(pieces)
 
     def _view(self, entry: Entry) -> tuple[Tensor, bool] | None:
         """All that a moving call reads or writes, if that is one view."""
@@ -173,20 +205,22 @@ class _Loop:
         if tensors[next(entry.operands)] is None:  # The loop itself makes it.
             raise NotALoop
         calls = [self._tape.arguments(call)[0] for call in self._found.moving[entry]]
-        is_indexing = functions.name_of(entry.func) in ("__getitem__", "__setitem__")
-        return sequences.indexed(calls[0][0], [x[1] for x in calls]) if is_indexing else None
+        if functions.name_of(entry.func) not in sequences.INDEXERS:
+            return None
+        return sequences.indexed(calls[0][0], [x[1] for x in calls], self._trips)
 
     def _sliced(self, entry: Entry) -> Tensor:
         if found := self._view(entry):
             return found[0].flip(0) if found[1] else found[0]
         calls = map(self._tape.arguments, self._found.moving[entry])
-        return sequences.stacked([entry.func(*args, **kwargs) for args, kwargs in calls])
+        return self._stack([entry.func(*args, **kwargs) for args, kwargs in calls])
 
     def _target(self, entry: Entry, operands: Operands) -> tuple[Tensor, bool]:
         """Its writes can wait until the loop ends if the loop touches that memory nowhere else."""
         tensors, found = self._tape.tensors, self._view(entry)
         others = [next(x.operands) for x in self._found.moving if x is not entry]
-        others += (slot for column in self._found.sequences for slot in column)
+        columns = (x for x in self._found.sequences if x[0] not in self._tape.stacked)
+        others += (slot for x in columns for slot in (x[-1:] if self._is_folded else x))
         touched = [*operands.flat, *map(tensors.__getitem__, others)]
         if not found or any(x is None or _share_memory(found[0], x) for x in touched):
             raise NotALoop

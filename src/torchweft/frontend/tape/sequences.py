@@ -12,7 +12,8 @@ from torchweft.core.symbolic import frozen
 from torchweft.frontend.tape.entries import Entry
 from torchweft.frontend.tape.repetitions import Column
 
-JOINERS = (torch.stack, torch.cat)
+JOINERS, UNBINDS = (torch.stack, torch.cat), (torch.unbind, Tensor.unbind)
+INDEXERS = ("__getitem__", "__setitem__")
 _INTEGERS = (int, torch.SymInt)
 
 
@@ -23,29 +24,40 @@ class NotALoop(Exception):
 def stacked(pieces: Sequence[Tensor]) -> Tensor:
     """Weights are no sequence: a copy of every layer's would cost more than a loop saves."""
     forms = {(*map(frozen, x.shape), x.dtype, x.device, x.requires_grad) for x in pieces}
-    steps = [
-        step for size, step in zip(pieces[1].shape, pieces[1].stride(), strict=True) if size != 1
-    ]
-    is_row_major = steps == sorted(steps, reverse=True)
-    if len(forms) > 1 or not is_row_major or any(x.is_leaf and x.requires_grad for x in pieces):
+    is_plain = len(forms) == 1 and is_row_major(pieces[1].shape, pieces[1].stride())
+    if not is_plain or any(x.is_leaf and x.requires_grad for x in pieces):
         raise NotALoop
     return torch.stack([*pieces])
 
 
-def along(whole: Tensor, dim: int, places: Sequence[Any]) -> tuple[Tensor, bool] | None:
-    """A view with those places of `dim` as its first dimension, and whether they run backwards."""
+def is_row_major(shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    steps = [step for size, step in zip(shape, strides, strict=True) if size != 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def run_of(places: Sequence[Any]) -> tuple[int, bool] | None:
+    """If they are neighbours in order: the one nearest to zero, and whether they run backwards."""
     if int not in map(type, places):
         return None
     places = [*map(int, places)]  # Among plain ones, a symbol is one that equals a size by chance.
     if min(places) < 0 <= max(places):
         return None
     run = [*range(min(places), min(places) + len(places))]
-    if [*places] not in (run, run[::-1]):
+    return (min(run, key=abs), places != run) if places in (run, run[::-1]) else None
+
+
+def along(whole: Tensor, dim: int, places: Sequence[Any], trips: Any) -> tuple[Tensor, bool] | None:
+    """A view with those places of `dim` as its first dimension, and whether they run backwards.
+
+    `trips` counts the places, and may be symbolic.
+    """
+    if (run := run_of(places)) is None:
         return None
-    return whole.narrow(dim, run[0], len(run)).movedim(dim, 0), [*places] != run
+    start = run[0] if run[0] >= 0 else whole.shape[dim] + run[0] + 1 - trips
+    return whole.narrow(dim, start, trips).movedim(dim, 0), run[1]
 
 
-def indexed(whole: Tensor, indices: Sequence[Any]) -> tuple[Tensor, bool] | None:
+def indexed(whole: Tensor, indices: Sequence[Any], trips: Any) -> tuple[Tensor, bool] | None:
     """As `along`, for `whole[index]` with plain indices in which one integer moves."""
     rows = [index if isinstance(index, tuple) else (index,) for index in indices]
     columns = [*zip(*rows, strict=True)]
@@ -56,7 +68,7 @@ def indexed(whole: Tensor, indices: Sequence[Any]) -> tuple[Tensor, bool] | None
     before, after = rows[0][: moving[0]], rows[0][moving[0] + 1 :]
     kept = [sum(type(x) not in _INTEGERS for x in side) for side in (before, after)]
     dim = -1 - kept[1] if ... in before else kept[0]
-    return along(whole[(*before, slice(None), *after)], dim, columns[moving[0]])
+    return along(whole[(*before, slice(None), *after)], dim, columns[moving[0]], trips)
 
 
 def place_in(entry: Entry, column: Column) -> tuple[int, bool] | None:
@@ -74,9 +86,9 @@ def place_in(entry: Entry, column: Column) -> tuple[int, bool] | None:
     return None
 
 
-def joined(join: Any, stack: Tensor, start: int, pieces: Sequence[Any], dim: int = 0) -> Tensor:
-    """`join(pieces, dim)`, where those from `start` on are the slices of `stack`."""
-    before, after = pieces[:start], pieces[start + len(stack) :]
+def joined(join: Any, stack: Tensor, place: slice, pieces: Sequence[Any], dim: int = 0) -> Tensor:
+    """`join(pieces, dim)`, where those at `place` are the slices of `stack`."""
+    before, after = pieces[: place.start], pieces[place.stop :]
     if join is torch.stack:
         middle = stack.movedim(0, dim)
         before, after = ([x.unsqueeze(dim) for x in side] for side in (before, after))

@@ -25,6 +25,7 @@ from torchweft.frontend.autograd.traced import Traced, trace
 from torchweft.frontend.tape import gradients
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.layers import Layers
+from torchweft.frontend.tape.lengths import Member
 from torchweft.frontend.tape.operands import History
 from torchweft.frontend.tape.playing import play
 from torchweft.frontend.tape.postponed import head_of
@@ -33,6 +34,7 @@ from torchweft.frontend.tape.scalars import Formula, Scalars
 from torchweft.frontend.tape.symbols import Symbols
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
+from torchweft.ir.index import dense_strides
 
 _LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
 _INTERIOR = "this result outlives the step, and so does one that is computed from it. Detach one"
@@ -51,6 +53,8 @@ class Call(NamedTuple):
     is_last: bool = False
     """Whether they leave the session, which then cannot see whose gradient is asked for."""
     finds_loops: bool = True
+    member: Member | None = None
+    """Set if the program is to serve the tape's whole family."""
 
 
 class EntryFails(Untraceable):
@@ -118,19 +122,29 @@ class TapeFunction:
 
     def __init__(self, call: Call, fixed: bool, may_postpone: bool) -> None:
         self.entries, self.outputs = tuple(call.entries), sorted(call.live)
-        self.inputs = [slot for entry in self.entries for slot in entry.inputs]
+        self.folding = folding = call.member.folding if call.member else None
+        self._takers = folding.entries if folding else self.entries
+        self.inputs = [slot for entry in self._takers for slot in entry.inputs]
         self._is_last, self._checked = call.is_last, _only_checked(self.entries, call.live)
         self.scalars, self._finds_loops = Scalars(), call.finds_loops
         may_postpone &= not call.is_last
         self._head = head_of(self.entries, call.tensors, call.live) if may_postpone else None
         symbols, pairs = Symbols(self.scalars), zip(self.entries, call.numbers, strict=False)
-        self.numbers = [symbols.of(entry, numbers, fixed) for entry, numbers in pairs]
+        if call.member and folding:
+            *self.taken, self.trips = call.member.family.symbolic(folding, symbols)
+            self.numbers = folding.unfolded(self.taken)
+            inside = {x for loop in folding.loops for trip in loop.trips for x in trip}
+            if self._head is not None and self.entries[self._head] in inside:
+                self._head = None
+        else:
+            self.taken = self.numbers = [symbols.of(entry, own, fixed) for entry, own in pairs]
+            self.trips = []
         self._symbols, self.names = symbols.made, [first_spelling(x).name for x in symbols.made]
 
     def description(self) -> Any:
         """All that a trace reads of the tape."""
         entries = [(entry.key, entry.outcome, Line(entry.line)) for entry in self.entries]
-        choices = self._is_last, self._finds_loops, self._head
+        choices = self._is_last, self._finds_loops, self._head, self.trips
         return entries, self.numbers, self._symbols, self.outputs, choices
 
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
@@ -169,8 +183,14 @@ class TapeFunction:
 
     def _examples(self, fake_mode: Any) -> list[Argument]:
         examples, likes = [], dict[Any, Tensor]()
-        for entry, numbers in zip(self.entries, self.numbers, strict=True):
-            for kind, layout in zip(entry.kinds, entry.layouts(numbers), strict=True):
+        loops = zip(self.folding.loops if self.folding else (), self.trips, strict=True)
+        trips = {column[0]: count for loop, count in loops for column in loop.sequences}
+        for entry, numbers in zip(self._takers, self.taken, strict=True):
+            for slot, kind, layout in zip(
+                entry.inputs, entry.kinds, entry.layouts(numbers), strict=True
+            ):
+                if slot in trips:
+                    layout = (shape := (trips[slot], *layout[0])), dense_strides(shape)
                 key = kind.dtype, kind.device, *map(first_spelling, itertools.chain(*layout))
                 if (like := likes.get(key)) is None:
                     with fake_mode:
@@ -206,9 +226,9 @@ class TapeFunction:
         for slot, tensor in zip(self.inputs, args[:count], strict=True):
             tensors[slot] = tensor
         given = dict(zip(self.names, args[count:], strict=True))
-        numbers = [
+        *numbers, trips = [
             [given.get(getattr(first_spelling(x), "name", ""), x) for x in own]
-            for own in self.numbers
+            for own in (*self.numbers, self.trips)
         ]
         before = {slot: tensors[slot].grad_fn for slot in self.inputs}
         head = None if self._head is None else _Head(self.entries[self._head], tracer, tensors)
@@ -227,6 +247,8 @@ class TapeFunction:
             kept = {*self.inputs, *self.outputs, *self._checked}
             alone = [] if self._head is None else [self.entries[self._head]]
             rolling = Rolling(tracer, self.entries, numbers, tensors, kept)
+            if self.folding:
+                rolling.fold(self.folding, trips)
             if self._finds_loops:
                 rolling.find_loops(alone)
             layers = Layers(rolling, self.entries, alone) if copies else lambda entry: False
@@ -249,7 +271,7 @@ class TapeFunction:
         self, tensors: list[Any], before: dict[int, Any], head: _Head | None
     ) -> list[Tensor]:
         """Only a tensor whose graph is still open is differentiable through the program."""
-        kinds = [kind for entry in self.entries for kind in entry.kinds]
+        kinds = [kind for entry in self._takers for kind in entry.kinds]
         pairs = zip(self.inputs, kinds, strict=True)
         freed = {before[slot] for slot, kind in pairs if kind.history is History.FREED}
         rewired = [slot for slot, node in before.items() if tensors[slot].grad_fn is not node]

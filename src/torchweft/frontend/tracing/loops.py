@@ -71,7 +71,7 @@ def as_loop(
             if before != [(geometry(x), x.requires_grad) for x in inputs.flat]:
                 return None
             now = [was or x.requires_grad for was, x in zip(trained, carries, strict=True)]
-            drawn = inner.recorder.draws - recorder.draws
+            drawn = int(inner.recorder.draws - recorder.draws)
             if (now, drawn) == (trained, draws):
                 is_steady = [*map(_form, inputs.carries)] == [*map(_form, carries)]
                 if not (is_steady and accepts(inputs, carries, outputs)):

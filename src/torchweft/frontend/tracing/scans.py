@@ -30,7 +30,7 @@ def record_scan(
 ) -> tuple[Tensors, Tensors]:
     """`draws` counts the streams of random numbers in one trip."""
     loop = _Loop(recorder, joint, recurrence)
-    recorder.draws += draws and draws * int(recurrence.trips)
+    recorder.draws += draws and draws * recurrence.trips
     results = _Differentiable.apply(loop, *recurrence.operands.flat)
     copies = [x.clone() for x in results]  # The caller may write to them.
     return copies[: joint.carries], copies[joint.carries :]

@@ -59,14 +59,15 @@ def _streams(graph: Graph, values: Values, trips: int = 1) -> Iterator[tuple[int
     for node in graph.find_nodes(op="call_function", target=aten_graph.uniform):
         is_dropout = any(user.target is aten.ge.Scalar for user in node.users)
         stream = _Stream(math.prod(evaluator(node.args[1])(values)), is_dropout)
-        yield from ((node.args[0] + trip * sum(node.args[3:]), stream) for trip in range(trips))
+        first = evaluator(node.args[0])(values)
+        yield from ((first + trip * sum(node.args[3:]), stream) for trip in range(trips))
     for node in graph.find_nodes(op="call_function", target=aten_graph.scan):
         yield from _streams(node.args[0].graph, values, evaluator(node.args[1])(values))
     for node in graph.find_nodes(op="call_function", target=aten_graph.attention):
         q, k, _, _, how = node.args
         scores = *q.meta["type"].shape[:-1], k.meta["type"].shape[-2]
         if how.drop:
-            yield how.stream, _Stream(math.prod(evaluator(scores)(values)), True)
+            yield evaluator(how.stream)(values), _Stream(math.prod(evaluator(scores)(values)), True)
 
 
 class Replay(private.DispatchMode):

@@ -50,7 +50,7 @@ def _scores(values: Values, q: Tensor, k: Tensor, bias: Tensor | None, how: Atte
 def _dropped(values: Values, x: Tensor, how: Attending) -> Tensor:
     if not how.drop:
         return x
-    keep = uniform(values[SEED.name], how.stream, x.shape, x.device) >= how.drop
+    keep = uniform(values[SEED.name], evaluator(how.stream)(values), x.shape, x.device) >= how.drop
     return x * keep / (1 - how.drop)
 
 
