@@ -13,6 +13,7 @@ from collections.abc import Container, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from torchweft.compat.private import OpOverload
@@ -74,9 +75,18 @@ def outside_of(regions: Sequence[Region], graph: Graph) -> Container[Node]:
 
 
 def _is_free(node: Node) -> bool:
-    """Whether it is a view, or is made from nothing. Each region that needs it has its own."""
+    """A view, a wider copy, or what is made from nothing. Each region that needs it has its own."""
     is_made_up = node.target in factories.RULES and not node.all_input_nodes
-    return (is_view(node) or is_made_up) and not _is_unique(node)
+    return (is_view(node) or is_made_up or _only_widens(node)) and not _is_unique(node)
+
+
+def _only_widens(node: Node) -> bool:
+    """As autocast does to each gradient, which would otherwise be stored for its update."""
+    if node.target is not torch.ops.aten._to_copy.default:
+        return False
+    old, new = node.all_input_nodes[0].meta["type"], node.meta["type"]
+    is_half = old.dtype in (torch.bfloat16, torch.float16)
+    return is_half and new == replace(old, dtype=torch.float32)
 
 
 def _is_unique(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """A repeated layer is traced and lowered once, and each copy does what eager's layer does."""
 
 import functools
+import re
 
 import pytest
 import torch
@@ -287,3 +288,34 @@ def test_indices_are_checked_in_the_one_layer_that_needs_it():
         with pytest.raises(IndexError):
             compiled(x, torch.arange(5) + 1)
     assert text_after("lower", compiled).count("= region") >= 3
+
+
+@pytest.mark.long
+def test_under_autocast_no_gradient_is_stored_again_in_float32():
+    def train(wrap):
+        torch.manual_seed(0)
+        net = nn.ModuleList(Block() for _ in range(5))
+        optimizer, x = optim.SGD(net.parameters(), 0.1, momentum=0.5), torch.randn(5, WIDTH)
+
+        def step():
+            y = x
+            with torch.autocast("cpu", torch.bfloat16):
+                for block in net:
+                    gate, value = block.up(block.norm(y)).chunk(2, -1)
+                    y = y + block.down(F.silu(gate) * value)
+                    for _ in range(6):  # A shorter layer would be no region.
+                        y = (y + 0.5 * y.tanh()).sin()
+            y.square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        run = wrap(step, net, optimizer)
+        for _ in range(3):
+            run()
+        return run, [*net.parameters()]
+
+    compiled, found = train(torchweft.compile_step)
+    assert_same(found, train(lambda step, *_: step)[1], **within(1e-3))
+    assert text_after("lower", compiled).count("= region") >= 6
+    loops = text_after("bufferise", compiled)
+    assert not re.search(r"v0: f32 = cast\(\w+\[i0\]\)\n\s+t\d+_t\d+\[i0\]: f32 = v0\n", loops)
