@@ -9,6 +9,7 @@ from against_eager import assert_same, within
 from step_jobs import Job, like_eager, update
 from torch import nn, optim
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import torchweft
 from torchweft.frontend.tracing.recorder import Recorder
@@ -129,6 +130,16 @@ def views_are_passed_on(net, x):
     return [x]
 
 
+def each_is_a_checkpoint(net, x):
+    for block in net:
+        x = checkpoint(block, x.cos(), use_reentrant=False)
+    return [x]
+
+
+def all_are_one_checkpoint(net, x):
+    return checkpoint(plain, net, net[0].down(x), use_reentrant=False)
+
+
 def pytorch_runs_an_operator(net, x):
     for block in net:
         x = block(x).cummax(0).values
@@ -153,6 +164,7 @@ OTHERS = [
     some_layers_are_frozen,
     one_layer_has_no_gradient,
     views_are_passed_on,
+    each_is_a_checkpoint,
     pytorch_runs_an_operator,
 ]
 FORWARDS = [*QUICK, *(pytest.param(forward, marks=pytest.mark.long) for forward in OTHERS)]
@@ -202,6 +214,19 @@ def test_the_backend_shares_layers_too(forward):
         results.append([outputs, [weight.grad for weight in net.parameters()]])
     assert_same(*results, **within(1e-9))
     assert text_after("lower", compiled).count("= region") >= 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("forward", [each_is_a_checkpoint, all_are_one_checkpoint])
+def test_checkpoints_keep_as_little_as_when_each_layer_is_traced(forward, monkeypatch):
+    def saved_bytes():
+        job = Job(step_of(forward, is_cut=True), blocks, options={})
+        job.train(3)
+        return job.run._session.paths.compilations[0].forward.saved_bytes
+
+    copied = saved_bytes()
+    monkeypatch.setattr("torchweft.frontend.tape.layers.FEWEST_CALLS", 100)
+    assert 0 < copied == saved_bytes()
 
 
 def test_a_weight_whose_count_lags_is_updated_by_its_own_count():

@@ -59,12 +59,12 @@ def repetitions(
                 yield found
 
 
-def signature(entry: Entry) -> Any:
-    """All of a call but its tensors and its numbers."""
+def signature(entry: Entry, modes: Any = None) -> Any:
+    """All of a call but its tensors and its numbers. `modes` takes the place of its own."""
     if entry.is_update or gradients.is_backward(entry):
         return entry
     template = with_slots(entry.key[2], lambda slot: "slot")
-    return entry.func, entry.modes, template, entry.key[3], entry.line, len(entry.results)
+    return entry.func, modes or entry.modes, template, entry.key[3], entry.line, len(entry.results)
 
 
 def _analysed(trips: Sequence[Sequence[Entry]], numbers: dict[Entry, Numbers]) -> Repetition | None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -74,6 +75,7 @@ class _Template:
         self, tracer: Tracer, function: Function, operands: Sequence[Tensor], may_fork: bool
     ) -> None:
         self._outer, self._counts = tracer.recorder, dict[Node, Any]()
+        self._checkpoints = tracer.checkpoints
         with tracer.nested() as self._inner:
             recorder, self._first_stream = self._inner.recorder, self._inner.recorder.draws
             self._inputs = [
@@ -144,7 +146,7 @@ class _Template:
             operand = operands[self._placeholders.index(source)]
             copies[source] = self._outer.storages.read(operand)
             self._counts[source] = first_spelling(self._outer.read_count(copies[source]))
-        self._copy((x for x in needed if x not in copies), copies, 0)
+        self._copy([x for x in needed if x not in copies], copies, 0)
         _require((value := self._outer.read_count(copies[node])) is not None)
         return value
 
@@ -204,14 +206,18 @@ class _Template:
         nodes = [x for x in self._nodes_after(count) if x in needed and x.op != "placeholder"]
         return placeholders, nodes, gradients
 
-    def _copy(self, nodes: Iterable[Node], copies: Copies, streams: int) -> None:
+    def _copy(self, nodes: Sequence[Node], copies: Copies, streams: int) -> None:
         """`streams` is how far the streams of random numbers move."""
-        tags = self._outer.tags()
+        tags, checkpoints = self._outer.tags(), defaultdict[int, int](self._checkpoints.__next__)
+        if any("checkpoint" in node.meta for node in nodes):
+            tags.pop("checkpoint", None)
         for node in nodes:
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             if node.target is aten_graph.uniform:
                 args = cast(int, args[0]) + streams, *args[1:]
             own = {key: node.meta[key] for key in ("line", "type", "view") if key in node.meta}
+            if "checkpoint" in node.meta:
+                own["checkpoint"] = checkpoints[node.meta["checkpoint"]]
             copies[node] = self._outer.add(node.target, args, kwargs, tags | own)
 
     def _tensors(self, nodes: Sequence[Node | None], copies: Copies) -> list[Any]:

@@ -62,10 +62,10 @@ class Tracer:
         """Names those whose values the caller will give, though no argument has them."""
         self.reach: dict[Any, int] | None = None
         """During the backward: for each autograd node, a bit for each output that leads to it."""
+        self.checkpoints = itertools.count()
         self._inner: Tracer | None = None
         self._checkpoint: int | None = None
         self._ambient_node = private.current_autograd_node()
-        self._regions = itertools.count()
         self._sequence: list[int] = []
         self._lines: list[str] = []
         self._next_node = private.next_autograd_sequence_number()
@@ -103,10 +103,11 @@ class Tracer:
 
     @contextlib.contextmanager
     def checkpoint(self) -> Iterator[None]:
-        outer = self._checkpoint
-        self._checkpoint = next(self._regions) if outer is None else outer
+        tracer = self._inner or self
+        outer = tracer._checkpoint
+        tracer._checkpoint = next(tracer.checkpoints) if outer is None else outer
         yield
-        self._checkpoint = outer
+        tracer._checkpoint = outer
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -153,7 +154,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def nested(self) -> Iterator[Tracer]:
-        """For the body of a loop, which has a graph of its own."""
+        """For the body of a loop or a repeated layer, which has a graph of its own."""
         self._inner = inner = Tracer(self.recorder.fake_mode, self.recorder.options)
         inner.recorder.keeps_loops, inner.recorder.draws = False, self.recorder.draws
         inner.move_to(self.line)
