@@ -1,5 +1,7 @@
-"""How start time grows with depth, and what symbolic sizes cost against static ones."""
+"""How start time grows with depth and with time steps, and what symbolic sizes cost against static ones."""
 
+import importlib
+import multiprocessing
 import os
 import statistics
 import tempfile
@@ -10,15 +12,36 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import torchweft
+
+class Stepped(nn.GRUCell):
+    def forward(self, x):
+        h = None
+        for reading in x.unbind(1):
+            h = super().forward(reading, h)
+        return h
 
 
-def start_seconds(layers):
-    """The first three steps of a stack of transformer layers, with an empty cache."""
-    model = nn.Sequential(
-        *(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(layers))
-    )
-    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 32, 64)
+class Layered(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def transformer(layers):
+    stack = (nn.TransformerEncoderLayer(64, 4, 128, batch_first=True) for _ in range(layers))
+    return nn.Sequential(*stack), torch.randn(8, 32, 64)
+
+
+GROWING = {
+    "transformer layers": (transformer, 4),
+    "time steps of nn.GRU": (lambda n: (Layered(64, 64), torch.randn(n, 8, 64)), 20),
+    "time steps of a Python loop": (lambda n: (Stepped(64, 64), torch.randn(8, n, 64)), 20),
+}
+
+
+def start_seconds(name, count):
+    """As in the race: importing Weft and four steps, in a new process with an empty cache."""
+    model, x = GROWING[name][0](count)
+    optimizer = torch.optim.AdamW(model.parameters())
 
     def step(x):
         model(x).square().mean().backward()
@@ -26,8 +49,9 @@ def start_seconds(layers):
         optimizer.zero_grad()
 
     with tempfile.TemporaryDirectory() as os.environ["TORCHWEFT_CACHE_DIR"]:
-        started, compiled = time.perf_counter(), torchweft.compile_step(step, model, optimizer)
-        for _ in range(3):
+        started = time.perf_counter()
+        compiled = importlib.import_module("torchweft").compile_step(step, model, optimizer)
+        for _ in range(4):
             compiled(x)
         return time.perf_counter() - started
 
@@ -43,8 +67,9 @@ FUNCTIONS = {
 def symbolic_over_static(function, shapes):
     """The ratio of the times of a forward and backward."""
     torch.compiler.reset()
+    compile = importlib.import_module("torchweft").compile
     args = [torch.randn(shape, requires_grad=True) for shape in shapes]
-    versions = [torchweft.compile(function, dynamic=dynamic) for dynamic in (False, True)]
+    versions = [compile(function, dynamic=dynamic) for dynamic in (False, True)]
 
     def seconds(compiled):
         return timeit.timeit(lambda: torch.autograd.grad(compiled(*args), args), number=3)
@@ -53,11 +78,17 @@ def symbolic_over_static(function, shapes):
     return statistics.median(symbolic / static for static, symbolic in rounds[2:])
 
 
+def in_a_new_process(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
 def main():
     for name, case in FUNCTIONS.items():
         print(f"{name}: symbolic sizes take {symbolic_over_static(*case):.2f} times as long")
-    few, many = start_seconds(4), start_seconds(40)
-    print(f"start: {few:.1f} s for 4 layers, {many:.1f} s for 40: {many / few:.1f} times as long")
+    for name, (_, count) in GROWING.items():
+        few, many = (in_a_new_process(start_seconds, name, n) for n in (count, 10 * count))
+        print(f"start with {count} {name}: {few:.1f} s; with ten times as many: {many:.1f} s")
 
 
 if __name__ == "__main__":

@@ -148,7 +148,8 @@ class _Costs:
         return size if not is_copy and (_arithmetic(node) is None or _is_stored(node)) else 2 * size
 
     def of_recomputing(self, node: Node) -> int | None:
-        if must_run(node):
+        # What leaves a checkpoint is kept, or each would start by recomputing all before it.
+        if must_run(node) or _leaves_checkpoint(node):
             return None
         each = _arithmetic(node)
         if each is None and "checkpoint" in node.meta:
@@ -171,9 +172,15 @@ class _Costs:
         return _BYTE * (wide + narrow) * is_alone
 
 
+def _leaves_checkpoint(node: Node) -> bool:
+    if "checkpoint" not in node.meta or not isinstance(node.meta["type"], TensorType):
+        return False
+    return bool(node.all_input_nodes) and not (is_view(node) or _is_inside_checkpoint(node))
+
+
 def _is_inside_checkpoint(node: Node) -> bool:
     region = node.meta.get("checkpoint")
-    users = [user for user in node.users if "backward" not in user.meta]
+    users = [user for user in node.users if not {"backward", "in_autograd"} & user.meta.keys()]
     return region is not None and all(
         _is_inside_checkpoint(user) if is_view(user) else user.meta.get("checkpoint") == region
         for user in users

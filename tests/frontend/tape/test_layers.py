@@ -229,6 +229,31 @@ def test_checkpoints_keep_as_little_as_when_each_layer_is_traced(forward, monkey
     assert 0 < copied == saved_bytes()
 
 
+@pytest.mark.parametrize("is_cut", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_checkpoints_lower_the_peak_of_a_residual_chain(is_cut):
+    def peak_bytes(run):
+        def layer(x, up, down):
+            return x + (x @ up).softmax(0) @ down
+
+        def step(x):
+            for up, down in weights:
+                x = run(layer, x, up, down)
+            assert not is_cut or x.sum().isfinite()
+            x.sum().backward()
+
+        weights = [
+            [nn.Parameter(torch.randn(s) / 9) for s in [(4, 32), (32, 4)]] for _ in range(16)
+        ]
+        compiled = torchweft.compile_step(step)
+        for x in torch.randn(3, 4096, 4):
+            compiled(x)
+        graphs = compiled._session.paths.compilations[-1].graphs
+        return max(live for graph in graphs for _, live in graph.memory)
+
+    plainly = peak_bytes(lambda layer, *args: layer(*args))
+    assert peak_bytes(functools.partial(checkpoint, use_reentrant=False)) < plainly / 2
+
+
 def test_a_weight_whose_count_lags_is_updated_by_its_own_count():
     def story(job):
         job.train(1)
