@@ -1,6 +1,7 @@
 """Skipping rows changes no result, and says what it did."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ from torch import nn
 
 import torchweft
 from torchweft.core.graph import list_rows
+from torchweft.lowering import attention
 
 
 @pytest.fixture(autouse=True)
@@ -97,6 +99,18 @@ def test_padding_is_skipped_through_attention():
     report = check_model(Model(["causal_attention", "by_length"], ["next_label"]))
     assert report.compilations == 1 and report.skipped_rows
     assert all("%" in line for line in report.skipped_rows)
+
+
+@pytest.mark.parametrize(
+    "name", ["causal_attention", pytest.param("spelled_attention", marks=pytest.mark.long)]
+)
+def test_attention_is_told_which_queries_are_needed(name):
+    """Only float32 has the routine. The lengths span several of its steps."""
+    with mock.patch.object(attention, "_attend", wraps=attention._attend) as attend:
+        report = check_model(Model([name], ["next_label"]), [(3, 41)], torch.float32)
+    assert (report.compilations, report.fallbacks) == (1, [])
+    forward, _ = (call.args[2] for call in attend.call_args_list)
+    assert forward["needed"] is not None
 
 
 def test_padding_is_skipped_through_strided_slices_of_a_row():

@@ -22,7 +22,7 @@ import torchweft
 from programs.command import new_parser
 from torchweft.graph import rows
 
-WIDTH, HEADS, CLASSES, IGNORED = 8, 2, 11, -100
+WIDTH, HEADS, CLASSES, IGNORED, LONGEST = 8, 2, 11, -100, 277
 PADDINGS = ("right", "left", "holes", "none", "empty sequence", "all")
 LAYERS, HEADS_OF_LOSS = {}, {}
 
@@ -106,7 +106,7 @@ for name, function in {
     "by_length": lambda m, x, b: (y := m.linear(x)) / y.norm(dim=-1, keepdim=True),
     "logarithm": lambda m, x, b: m.linear(m.linear(x).square().sum(-1, True).log() * x),
     "softmax": lambda m, x, b: m.linear(x).softmax(-1) + F.leaky_relu(x),
-    "positions": lambda m, x, b: x + m.weight(16, WIDTH)[: x.shape[1]],
+    "positions": lambda m, x, b: x + m.weight(LONGEST, WIDTH)[: x.shape[1]],
     "embedding": lambda m, x, b: x + F.embedding(b["ids"], m.weight(CLASSES, WIDTH)),
     "per_sequence": lambda m, x, b: x * m.linear(b["x"][:, :1]),
     "time_first": lambda m, x, b: m.linear(x.transpose(0, 1)).tanh().transpose(0, 1),
@@ -164,6 +164,13 @@ def grouped_attention(m, x, batch):
 
 
 @layer
+def sliding_attention(m, x, batch):
+    allowed = causal(batch).triu(-m.choose(0, 2, 17))
+    bias = as_bias(allowed, m.choose(-1e30, -math.inf), x.dtype)
+    return x + m.linear(joined(F.scaled_dot_product_attention(*projected(m, x), bias)))
+
+
+@layer
 def unmasked_attention(m, x, batch):
     q, k, v = m.linear(x, 3 * WIDTH).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
     return x + joined(F.scaled_dot_product_attention(q, k, v, is_causal=m.choose(True, False)))
@@ -181,7 +188,7 @@ def spelled_attention(m, x, batch):
 @layer
 def biased_attention(m, x, batch):
     (q, k, v), steps = projected(m, x), torch.arange(x.shape[1])
-    learned = F.embedding((steps[:, None] - steps).abs(), m.weight(16, HEADS)).permute(2, 0, 1)
+    learned = F.embedding((steps[:, None] - steps).abs(), m.weight(LONGEST, HEADS)).permute(2, 0, 1)
     scores, padding = (q @ k.mT).tanh(), as_bias(keys(batch), -1e30, x.dtype)
     past = steps[:, None] >= steps
     biased = m.choose(
@@ -359,7 +366,10 @@ def draw_settings(seed):
     rng = random.Random(-seed)
     sizes = [(rng.choice([1, 2, 3, 5]), rng.choice([4, 5, 8, 13]))]
     sizes += [(rng.choice([2, 4]), rng.choice([6, 9]))] * (rng.random() < 0.2)
-    return sizes, rng.choice([torch.float64, torch.float64, torch.float32])
+    dtype = rng.choice([torch.float64, torch.float64, torch.float32])
+    if dtype is torch.float32 and rng.random() < 0.5:  # Attention skips keys by whole vectors.
+        sizes[0] = sizes[0][0], rng.choice([41, LONGEST])
+    return sizes, dtype
 
 
 def main():

@@ -187,9 +187,19 @@ class Attending:
     """Whether a bias other than zero takes the place of its score, as in `masked_fill`."""
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attending) -> Any:
-    """The result, and two statistics for each query."""
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, how: Attending, needed: Any = None
+) -> Any:
+    """The result, and two statistics for each query. All are zero for one that is not `needed`."""
     raise NotImplementedError("only generated code has the seed")
+
+
+def flash_attention(*operands: Any) -> Any:
+    """PyTorch's for the CPU, but zero for the queries where the last operand is false."""
+    *first, bias, scale, needed = operands
+    flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    out, total = flash(*first, attn_mask=bias, scale=scale)
+    return out.masked_fill_(~needed, 0), total.masked_fill_(~needed[..., 0], 0)
 
 
 def attention_backward(grad: Tensor, out: Tensor, statistics: Tensor, *operands: Any) -> Any:

@@ -169,7 +169,7 @@ ATTENTION_AXES = {
     **dict.fromkeys(("v", "grad_v"), (4, 6)),
     **dict.fromkeys(("out", "grad_out"), (3, 6)),
     "bias": (3, 4),
-    "statistics": (3, 7),
+    **dict.fromkeys(("statistics", "needed"), (3, 7)),
     "key": (),
 }
 """The axes along the rows and the columns of each matrix of a head."""

@@ -42,7 +42,7 @@ def _attend(
 ) -> list[Value]:
     """The results named `wanted`, each as (batch, head, row, column)."""
     require(Attention in b.machine.microkernels)
-    tensors = {role: value.widened for role, value in given.items() if value}
+    tensors = {role: value.widened for role, value in given.items() if value and role != "needed"}
     q, k, v = (tensors[role] for role in "qkv")
     lead = b.sizes.shape(how.heads) or (1,)
     batch, heads = ix.product(lead[:-1]), lead[-1]
@@ -69,6 +69,8 @@ def _attend(
 
     if "bias" in tensors:
         tensors["bias"] = tensors["bias"].expand((*lead, *extents[3:5]))
+    if needed := given.get("needed"):
+        tensors["needed"] = needed.to(DType.F32).expand((*q.shape[:-1], 2))
     operands = {role: x.reshape(place(role)[0]).at(*place(role)[1]) for role, x in tensors.items()}
     if how.drop:
         operands["key"] = b.number(SEED + how.stream, DType.I64)
@@ -92,10 +94,11 @@ def _as_results(b: Builder, values: list[Value]) -> list[Value]:
 
 
 @RULES(graph.attention)
-def attention(b: Builder, q: Value, k: Value, v: Value, bias: Value | None, how: Attending) -> Any:
-    return _as_results(
-        b, _attend(b, how, {"q": q, "k": k, "v": v, "bias": bias}, "out", "statistics")
-    )
+def attention(
+    b: Builder, q: Value, k: Value, v: Value, bias: Any, how: Attending, needed: Any = None
+) -> Any:
+    operands = {"q": q, "k": k, "v": v, "bias": bias, "needed": needed}
+    return _as_results(b, _attend(b, how, operands, "out", "statistics"))
 
 
 @RULES(graph.attention_backward)
@@ -113,10 +116,10 @@ def _flash(b: Builder, q: Value, drop: Any, is_causal: bool, scale: Any) -> Atte
     return Attending(q.shape[:2], float(scale), is_safe=True, is_causal=is_causal)
 
 
-@RULES(aten._scaled_dot_product_flash_attention_for_cpu)
+@RULES(aten._scaled_dot_product_flash_attention_for_cpu, graph.flash_attention)
 def flash_attention(b: Builder, q: Value, k: Value, v: Value, *rest: Any) -> Any:
-    drop, is_causal, bias, scale = rest
-    operands = {"q": q, "k": k, "v": v, "bias": bias}
+    drop, is_causal, bias, scale, *needed = rest
+    operands = {"q": q, "k": k, "v": v, "bias": bias, "needed": needed[0] if needed else None}
     out, statistics = _attend(
         b, _flash(b, q, drop, is_causal, scale), operands, "out", "statistics"
     )

@@ -44,6 +44,7 @@ class Attention(ctypes.Structure):
         *((name, ctypes.c_int) for name in ("is_causal", "is_safe")),
         *((name, ctypes.c_int64) for name in ("key", "counter")),
         ("bias_replaces", ctypes.c_int),
+        ("needed", Matrix),
     )
 
 
@@ -83,6 +84,9 @@ class Case:
     accumulate: bool = False
     layout: str = "rows"
     scale: float = 0.3
+    needed: torch.Tensor | None = None
+    unread: tuple[slice, slice] = (slice(0), slice(0))
+    """Queries and keys that become NaN once the reference is known."""
 
 
 def reference(case, q, k, v, grad_out, kept):
@@ -113,7 +117,13 @@ class Routine:
         uniforms = torch.ones(case.queries, case.keys)
         if case.drop:
             self.library.uniforms(*integers(KEY, COUNTER, uniforms.numel()), address(uniforms))
+        needed = None if case.needed is None else laid_out(case.needed[:, None], "scattered")
+        if needed is not None:
+            grad_out *= needed
         expected = reference(case, q, k, v, grad_out, uniforms >= case.drop)
+        if needed is not None:
+            expected[0] *= needed
+        q[case.unread[0]] = k[case.unread[1]] = v[case.unread[1]] = math.nan
 
         frames = [torch.full((rows + 2, columns + 5), GUARD) for rows, columns in shapes]
         out, *grads = results = [frame[1:-1, 1:-4].fill_(math.nan) for frame in frames]
@@ -124,7 +134,8 @@ class Routine:
         workspace = torch.full((self.workspace_floats + 64,), GUARD)
         workspace[:-64] = math.nan
         options = case.scale, case.drop, case.is_causal, case.is_safe, KEY, COUNTER
-        problem = ctypes.byref(Attention(*sizes, *map(matrix, (q, k, v, case.bias)), *options))
+        operands = map(matrix, (q, k, v, case.bias))
+        problem = ctypes.byref(Attention(*sizes, *operands, *options, False, matrix(needed)))
 
         cut = case.queries // 7
         for task in [(cut, case.queries), (0, cut)]:
@@ -205,6 +216,62 @@ def test_masks(routine, mask):
     bias[::3, :270] = bias[1::5, 100:] = bias[2::11] = mask
     for is_causal, drop in [(False, 0), (True, 0.2)]:
         routine.check(Case(307, 541, bias=bias, is_causal=is_causal, drop=drop))
+
+
+def hiding(allowed, mask=-math.inf):
+    return laid_out(random_bias(*allowed.shape).masked_fill(~allowed, mask), "rows")
+
+
+def shapes_of_masks(length):
+    i, j = torch.arange(length)[:, None], torch.arange(length)
+    past = j <= i
+    return {
+        "right padding": (j < 141).expand(length, -1),
+        "left padding": past & (j >= 267),
+        "causal with padding": past & (j < 203),
+        "sliding window": past & (i - j < 37) & (j < 280),
+        "both ways": (i - j).abs() < 150,
+        "documents with gaps": (i // 70 == j // 70) & (j % 70 < 29) & (i % 70 < 61),
+        "backwards": (i + j - length).abs() < 20,
+        "one key": i == j,
+        "nothing": i < 0 * j,
+    }
+
+
+@pytest.mark.parametrize("mask", [-math.inf, -1e9, -1.5e8, torch.finfo(torch.float32).min])
+def test_masks_with_edges(routine, mask):
+    for n, allowed in enumerate(shapes_of_masks(331).values()):
+        bias = hiding(allowed, mask)
+        routine.check(Case(331, 331, bias=bias, drop=0.2, is_safe=n % 2 == 0))
+        routine.check(Case(331, 331, bias=bias, is_causal=True, accumulate=True))
+
+
+def test_a_low_bias_hides_nothing_beside_one_that_is_as_low(routine):
+    bias = torch.full((40, 70), -3e8)
+    bias[:20, 30:40], bias[20:, 30:40] = -4e8, -math.inf
+    routine.check(Case(40, 70, bias=bias))
+
+
+def test_queries_that_nobody_needs(routine):
+    i, masks = torch.arange(331), shapes_of_masks(331)
+    for needed in (i < 141, i >= 267, i == 200, i % 97 < 9, i < 0):
+        for name in ("right padding", "sliding window", "documents with gaps"):
+            routine.check(Case(331, 331, bias=hiding(masks[name]), needed=needed, drop=0.2))
+        routine.check(Case(331, 301, needed=needed, is_causal=True, is_safe=False))
+
+
+def test_padding_is_not_read(routine):
+    """But for as much as fills a vector."""
+    i = torch.arange(331)
+    for real, unread in [
+        (i < 141, (slice(141, None), slice(141 + 15, None))),
+        (i >= 267, (slice(267), slice(267))),
+    ]:
+        for mask, is_causal in [(-math.inf, True), (-1e9, False)]:
+            bias = hiding(real[None], mask).expand(331, -1)
+            routine.check(
+                Case(331, 331, bias=bias, needed=real, unread=unread, is_causal=is_causal)
+            )
 
 
 def test_empty_rows_are_nan_unless_safe(routine):

@@ -75,9 +75,9 @@ class _Attention:
         shape = self._site.shape
         return [self.queries(shape(q)), self.keys(shape(k)), self.keys(shape(v))]
 
-    def forward(self, *operands: Node) -> Signature:
-        results = [*map(self.queries, self._site.results)]
-        return Signature(self.extents, self.of_operands(*operands), results, reads_all=True)
+    def forward(self, sparing: Any, *operands: Node) -> Signature:
+        accesses, results = self.of_operands(*operands), [*map(self.queries, self._site.results)]
+        return Signature(self.extents, accesses, results, reads_all=True, sparing=sparing)
 
     def saved(self, out: Node, statistics: Node) -> list[Access]:
         """A forward's result is finite in every row, since its own operands were made so."""
@@ -95,7 +95,8 @@ class _Attention:
 
 @RULES(aten_graph.attention)
 def _attention(site: Site, q: Node, k: Node, v: Node, bias: Any, how: Any) -> Signature:
-    return _Attention(site, site.sizes.shape(how.heads), q, bias, how.is_causal).forward(q, k, v)
+    loops = _Attention(site, site.sizes.shape(how.heads), q, bias, how.is_causal)
+    return loops.forward(aten_graph.attention, q, k, v)
 
 
 @RULES(aten_graph.attention_backward)
@@ -109,7 +110,8 @@ def _backward(site: Site, grad: Node, out: Node, statistics: Node, *rest: Any) -
 @RULES(_FLASH)
 def _flash(site: Site, q: Node, k: Node, v: Node, *rest: Any) -> Signature:
     _, is_causal, bias, _ = rest
-    return _Attention(site, site.shape(q)[:2], q, bias, is_causal).forward(q, k, v)
+    sparing = None if q.meta["type"].dtype is torch.float64 else aten_graph.flash_attention
+    return _Attention(site, site.shape(q)[:2], q, bias, is_causal).forward(sparing, q, k, v)
 
 
 @RULES(aten._scaled_dot_product_flash_attention_for_cpu_backward)

@@ -25,6 +25,7 @@ from torchweft.graph.rows.rules import RESHAPES
 from torchweft.graph.rows.signatures import Access, Signature
 from torchweft.ir import index as ix
 from torchweft.ir.index import Shape, Size
+from torchweft.lowering.lower import schema_arguments
 from torchweft.lowering.sizes import Sizes, source
 
 aten = torch.ops.aten
@@ -138,10 +139,19 @@ class Compaction:
             return value
 
         made = self._call(node, [operand(*each) for each in analysis.accesses(node)], packing)
+        if signature.sparing and reads_garbage and active != ALL:  # So it counts as inexact.
+            self._spare(made, signature, active)
         if packing:
             self._made_on[node], self._packed[node, packing.on] = packing.on, made
         else:
             self._dense[node] = made
+
+    def _spare(self, call: Node, signature: Signature, active: Mask) -> None:
+        first = signature.operands[0]
+        with self._emit.graph.inserting_before(call):
+            needed = self._emit.mask(first.elements(active), len(first.shape))
+        arguments = schema_arguments(call.target, call.args, call.kwargs)
+        call.target, call.args, call.kwargs = signature.sparing, (*arguments, needed), {}
 
     def _packing(self, signature: Signature, active: Mask) -> _Packing | None:
         for loops in signature.row_loops if active != ALL else ():

@@ -81,6 +81,8 @@ class Signature:
     """Whether its second argument is the shape of its result."""
     reads_all: bool = False
     """Whether it computes with elements that get no weight, which must then be finite."""
+    sparing: Any = None
+    """An operator that also takes a mask of the first operand's rows, and computes only those."""
 
     def shares(self, access: Access, loops: range) -> bool:
         """Whether all steps of these loops touch the same elements."""

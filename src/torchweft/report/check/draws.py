@@ -64,7 +64,7 @@ def _streams(graph: Graph, values: Values, trips: int = 1) -> Iterator[tuple[int
     for node in graph.find_nodes(op="call_function", target=aten_graph.scan):
         yield from _streams(node.args[0].graph, values, evaluator(node.args[1])(values))
     for node in graph.find_nodes(op="call_function", target=aten_graph.attention):
-        q, k, _, _, how = node.args
+        q, k, _, _, how, *_ = node.args
         scores = *q.meta["type"].shape[:-1], k.meta["type"].shape[-2]
         if how.drop:
             yield evaluator(how.stream)(values), _Stream(math.prod(evaluator(scores)(values)), True)

@@ -54,13 +54,15 @@ def _dropped(values: Values, x: Tensor, how: Attending) -> Tensor:
     return x * keep / (1 - how.drop)
 
 
-def attention(values: Values, q: Tensor, k: Tensor, v: Tensor, bias: Any, how: Attending) -> Any:
+def attention(values: Values, q: Tensor, k: Tensor, v: Tensor, bias: Any, *rest: Any) -> Any:
+    how, *needed = rest
     scores = _scores(values, q, k, bias, how)
     peak = scores.amax(-1, keepdim=True).clamp_min(torch.finfo(torch.float32).min)
     weights = (scores - peak).exp()
     total = weights.sum(-1, keepdim=True)
     reciprocal = (1 / total).masked_fill(total == 0, 0 if how.is_safe else math.nan)
-    return _dropped(values, weights * reciprocal, how) @ v, torch.cat([peak, reciprocal], -1)
+    results = _dropped(values, weights * reciprocal, how) @ v, torch.cat([peak, reciprocal], -1)
+    return tuple(x.where(needed[0], 0) for x in results) if needed else results
 
 
 def attention_backward(values: Values, grad: Tensor, out: Tensor, *rest: Any) -> Any:

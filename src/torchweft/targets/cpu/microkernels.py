@@ -207,7 +207,7 @@ def write_attention(nest: Attention) -> NestFunction:
         *(f"{matrix(role)}," for role in ("q", "k", "v", "bias")),
         f"{settings.scale!r}, {settings.drop!r}, {settings.is_causal:d}, {settings.is_safe:d},",
         f"*({address('key')})," if "key" in places else "0,",
-        f"head * ({queries}) * ({keys}), {settings.bias_replaces:d},",
+        f"head * ({queries}) * ({keys}), {settings.bias_replaces:d}, {matrix('needed')},",
     ]
     if "grad_q" in places:
         gradients = ", ".join(map(matrix, ("grad_q", "grad_k", "grad_v")))

@@ -5,31 +5,19 @@
 // weights from the final peak.
 #include "attention.h"
 
+#include "attention_bands.h"
 #include "gemm.h"
 #include "maths.h"
 #include "memory.h"
 #include "random.h"
 
-#define MIN(x, y) ((x) < (y) ? (x) : (y))
-#define MAX(x, y) ((x) > (y) ? (x) : (y))
-
 enum {
-    LINE = 64 / sizeof(f32),
     ROOM = L2_BYTES / sizeof(f32), // for tiles, after twice as much for gemm
-    QUERIES = L2_BYTES >= 512 * 1024 ? 192 : 96,
     FORWARD_KEYS = 256,
     BACKWARD_KEYS = 128,
-    STAIR = MAX(2 * LANES, 16), // products follow the causal diagonal in steps of this many keys
 };
 _Static_assert(QUERIES * (FORWARD_KEYS + LINE) <= ROOM, "forward needs one tile");
 _Static_assert(QUERIES * (BACKWARD_KEYS + LINE) * 2 <= ROOM, "backward needs two tiles");
-
-typedef AttentionMatrix Matrix;
-
-// Queries [top, bottom) against keys [left, right).
-typedef struct {
-    i64 top, bottom, left, right;
-} Span;
 
 // Of one query. Their logsumexp would round the total away beside a peak like -1e9.
 typedef struct {
@@ -39,9 +27,6 @@ typedef struct {
     };
 } Statistics;
 
-INLINE f32 *at(Matrix x, i64 i, i64 j) { return x.data + i * x.row + j * x.column; }
-INLINE Matrix from(Matrix x, i64 i, i64 j) { return (Matrix){at(x, i, j), x.row, x.column}; }
-INLINE Matrix rows_from(Matrix x, i64 i) { return from(x, i, 0); }
 INLINE Matrix transposed(Matrix x) { return (Matrix){x.data, x.column, x.row}; }
 
 INLINE void multiply(i64 m, i64 n, i64 k, Matrix a, Matrix b, Matrix c, int accumulate,
@@ -67,40 +52,30 @@ INLINE f32 dot_rows(Matrix x, Matrix y, i64 count) {
     return sum;
 }
 
-// ---- Tiles ----
+INLINE int is_zero_row(Matrix x, i64 count) {
+    b8v is_set = {0};
+    i64 j = 0;
+    for (; x.column == 1 && j + LANES <= count; j += LANES)
+        is_set |= ne_f32(load_f32(x.data + j), splat_f32(0));
+    for (; j < count; j++)
+        if (*at(x, 0, j) != 0) return 0;
+    return !any_b8(is_set);
+}
+
+INLINE void clear_row(Matrix x, i64 i, i64 count) {
+    __builtin_memset(at(x, i, 0), 0, count * sizeof(f32));
+}
 
 // Rows are an odd number of cache lines apart, so that a column spreads over every cache set.
 INLINE Matrix tile_at(f32 *memory, i64 keys) {
     return (Matrix){memory, (keys + LINE - 1) / LINE * LINE | LINE, 1};
 }
 
-// Where the keys that a query sees end, or `limit` if that is sooner.
-INLINE i64 seen_end(const Attention *a, i64 query, i64 limit) {
-    return a->is_causal ? MIN(query + 1, limit) : limit;
+// The first slab overwrites its queries' sums and later ones add, so the others start from zero.
+INLINE int starts_from_zero(const Band *band, i64 i) {
+    Keys keys = keys_of(band, i, band->span);
+    return is_empty(keys) || keys.left > band->span.left;
 }
-
-// Likewise for the keys that products compute for it, which run on to the end of a stair.
-INLINE i64 computed_end(const Attention *a, i64 query, i64 limit) {
-    return seen_end(a, query | (STAIR - 1), limit);
-}
-
-// Up to `most_keys` of `span` from key `left` on, less the queries that see none of them.
-INLINE Span live_part(const Attention *a, Span span, i64 left, i64 most_keys) {
-    i64 top = a->is_causal ? MAX(span.top, left) : span.top;
-    return (Span){top, span.bottom, left, MIN(left + most_keys, span.right)};
-}
-
-// The widest rectangle of computed scores that starts at key `left`.
-INLINE Span slab_at(const Attention *a, Span span, i64 left, i64 most_keys) {
-    Span slab = live_part(a, span, left, most_keys);
-    slab.right = computed_end(a, slab.top, slab.right);
-    return slab;
-}
-
-// Walks `span` from left to right in the parts that `cut` makes.
-#define EACH_PART(part, cut, a, span, most_keys)                                 \
-    for (Span part = cut(a, span, span.left, most_keys); part.left < span.right; \
-         part = cut(a, span, part.right, most_keys))
 
 // ---- Rows of a tile, which are padded to whole vectors ----
 
@@ -110,10 +85,9 @@ INLINE f32v scores_of(const Attention *a, f32v products, f32v bias) {
 }
 
 // Turns query i's products into scores, -inf for unseen keys. Returns each lane's greatest number.
-INLINE f32v score_row(const Attention *a, i64 i, Span span, f32 *row) {
-    i64 seen = seen_end(a, i, span.right) - span.left, j = 0;
-    i64 computed = computed_end(a, i, span.right) - span.left;
-    const f32 *bias = a->bias.data ? at(a->bias, i, span.left) : 0;
+INLINE f32v score_row(const Attention *a, i64 i, Keys keys, f32 *row) {
+    i64 seen = seen_end(a, i, keys.right) - keys.left, computed = keys.right - keys.left, j = 0;
+    const f32 *bias = a->bias.data ? at(a->bias, i, keys.left) : 0;
     int varies = bias && a->bias.column;
     f32v shared = splat_f32(bias ? *bias : 0);
     f32v unseen = splat_f32(-__builtin_inff()), peaks = unseen;
@@ -151,32 +125,22 @@ INLINE b8v dropped(const Attention *a, i64 i, i64 j) {
     return lt_f32(uniform_f32(a->key, a->counter + i * a->keys + j), splat_f32(a->drop));
 }
 
-// Libraries often spell causality as a bias. Any other bias is told apart within a few loads.
-static Attention with_causality_found(const Attention *a, i64 first, i64 last) {
-    Attention found = *a;
-    if (a->is_causal || !a->bias.data || !a->bias.column) return found;
-    f32v unseen = splat_f32(-__builtin_inff());
-    for (i64 i = first; i < last; i++)
-        for (i64 j = i + 1; j < a->keys; j += LANES) {
-            int count = MIN(a->keys - j, LANES);
-            f32v bias = load_part_f32(at(a->bias, i, j), 0, count);
-            if (any_b8(ne_f32(bias, unseen) & lanes_between(0, count))) return found;
-        }
-    found.is_causal = 1;
-    return found;
-}
-
 // ---- Forward ----
 
+// With a finite peak, -inf scores weigh zero even before any other has come.
+static const Statistics OF_NO_KEYS = {-__FLT_MAX__, {0}};
+
 // Turns a tile of products into weights, and brings `out` and the statistics to the new peaks.
-OUT_OF_LINE void weigh_tile(Attention a, Span span, Matrix tile, Matrix out,
+OUT_OF_LINE void weigh_tile(Attention a, const Band *band, Span span, Matrix tile, Matrix out,
                             Statistics *statistics) {
     // A loop of its own, so that no exponential waits for a fold.
     for (i64 i = span.top; i < span.bottom; i++) {
-        f32 peak = fold_max_f32(score_row(&a, i, span, at(tile, i - span.top, 0)))[0];
-        if (span.left == 0) {
-            // With a finite peak, -inf scores weigh zero even before any other has come.
-            statistics[i] = (Statistics){MAX(peak, -__FLT_MAX__), {0}};
+        Keys keys = keys_of(band, i, span);
+        if (is_empty(keys)) continue;
+        f32 *row = at(tile, i - span.top, keys.left - span.left);
+        f32 peak = fold_max_f32(score_row(&a, i, keys, row))[0];
+        if (span.left == band->span.left) {
+            statistics[i].peak = MAX(peak, OF_NO_KEYS.peak);
         } else if (peak > statistics[i].peak) {
             f32 shrink = weigh(splat_f32(statistics[i].peak), peak)[0];
             statistics[i] = (Statistics){peak, {statistics[i].total * shrink}};
@@ -184,8 +148,10 @@ OUT_OF_LINE void weigh_tile(Attention a, Span span, Matrix tile, Matrix out,
         }
     }
     for (i64 i = span.top; i < span.bottom; i++) {
-        f32 *row = at(tile, i - span.top, 0), peak = statistics[i].peak;
-        i64 computed = computed_end(&a, i, span.right) - span.left;
+        Keys keys = keys_of(band, i, span);
+        if (is_empty(keys)) continue;
+        f32 *row = at(tile, i - span.top, keys.left - span.left), peak = statistics[i].peak;
+        i64 computed = keys.right - keys.left;
         f32v totals = {0};
         for (i64 j = 0; j < computed; j += LANES) {
             f32v weights = weigh(load_f32(row + j), peak);
@@ -195,37 +161,50 @@ OUT_OF_LINE void weigh_tile(Attention a, Span span, Matrix tile, Matrix out,
         statistics[i].total += fold_add_f32(totals)[0];
         if (a.drop > 0)
             for (i64 j = 0; j < computed; j += LANES)
-                store_f32(row + j, zero_where(dropped(&a, i, span.left + j), load_f32(row + j)));
+                store_f32(row + j, zero_where(dropped(&a, i, keys.left + j), load_f32(row + j)));
     }
 }
 
-INLINE void forward_tile(const Attention *a, Span span, Matrix out, Statistics *statistics,
-                         f32 *workspace) {
+INLINE void forward_tile(const Attention *a, const Band *band, Span span, Matrix out,
+                         Statistics *statistics, f32 *workspace) {
     Matrix tile = tile_at(workspace + 2 * ROOM, span.right - span.left);
-    EACH_PART(slab, slab_at, a, span, FORWARD_KEYS)
+    EACH_PART(slab, next_slab, band, span, FORWARD_KEYS)
         multiply(slab.bottom - slab.top, slab.right - slab.left, a->depth,
                  rows_from(a->q, slab.top), transposed(rows_from(a->k, slab.left)),
                  from(tile, slab.top - span.top, slab.left - span.left), 0, workspace);
-    weigh_tile(*a, span, tile, out, statistics);
-    EACH_PART(slab, slab_at, a, span, FORWARD_KEYS)
+    weigh_tile(*a, band, span, tile, out, statistics);
+    EACH_PART(slab, next_slab, band, span, FORWARD_KEYS)
         multiply(slab.bottom - slab.top, a->value_depth, slab.right - slab.left,
                  from(tile, slab.top - span.top, slab.left - span.left),
-                 rows_from(a->v, slab.left), rows_from(out, slab.top), slab.left > 0, workspace);
+                 rows_from(a->v, slab.left), rows_from(out, slab.top),
+                 slab.left > band->span.left, workspace);
 }
 
-void attention_forward(const Attention *given, i64 first, i64 last, Matrix out, f32 *floats,
+void attention_forward(const Attention *a, i64 first, i64 last, Matrix out, f32 *floats,
                        void *workspace) {
-    Attention found = with_causality_found(given, first, last), *a = &found;
     Statistics *statistics = (Statistics *)floats;
     f32 boost = 1 / (1 - a->drop), if_empty = a->is_safe ? 0 : __builtin_nanf("");
     for (i64 top = first; top < last; top += QUERIES) {
         i64 bottom = MIN(top + QUERIES, last);
-        Span band = {top, bottom, 0, seen_end(a, bottom - 1, a->keys)};
-        EACH_PART(span, live_part, a, band, FORWARD_KEYS)
-            forward_tile(a, span, out, statistics, workspace);
+        u8 counts[QUERIES];
+        for (i64 i = top; i < bottom; i++)
+            counts[i - top] = !a->needed.data || *at(a->needed, i, 0) != 0;
+        Band band;
+        find_band(a, top, bottom, counts, &band);
         for (i64 i = top; i < bottom; i++) {
-            statistics[i].reciprocal = statistics[i].total ? 1 / statistics[i].total : if_empty;
-            scale_row(at(out, i, 0), a->value_depth, statistics[i].reciprocal * boost);
+            statistics[i] = OF_NO_KEYS;
+            if (starts_from_zero(&band, i)) clear_row(out, i, a->value_depth);
+        }
+        EACH_PART(span, next_tile, &band, band.span, FORWARD_KEYS)
+            forward_tile(a, &band, span, out, statistics, workspace);
+        for (i64 i = top; i < bottom; i++) {
+            if (counts[i - top]) {
+                statistics[i].reciprocal = statistics[i].total ? 1 / statistics[i].total : if_empty;
+                scale_row(at(out, i, 0), a->value_depth, statistics[i].reciprocal * boost);
+            } else {
+                statistics[i] = (Statistics){0};
+                if (!is_empty(keys_of(&band, i, band.span))) clear_row(out, i, a->value_depth);
+            }
         }
     }
 }
@@ -247,7 +226,8 @@ INLINE void stop_replaced(const Attention *a, i64 i, Span slab, f32 *grad_row) {
 OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix grads,
                                     const Statistics *statistics, const f32 *means) {
     f32 boost = 1 / (1 - a.drop);
-    for (i64 i = slab.top; i < slab.bottom; i++) score_row(&a, i, slab, at(tile, i - slab.top, 0));
+    for (i64 i = slab.top; i < slab.bottom; i++)
+        score_row(&a, i, (Keys){slab.left, slab.right}, at(tile, i - slab.top, 0));
     for (i64 i = slab.top; i < slab.bottom; i++) {
         f32 *row = at(tile, i - slab.top, 0), *grad_row = at(grads, i - slab.top, 0);
         f32 peak = statistics[i].peak, reciprocal = statistics[i].reciprocal;
@@ -266,23 +246,29 @@ OUT_OF_LINE void differentiate_tile(Attention a, Span slab, Matrix tile, Matrix 
     }
 }
 
-void attention_backward(const Attention *given, i64 first, i64 last, Matrix out, Matrix grad_out,
+void attention_backward(const Attention *a, i64 first, i64 last, Matrix out, Matrix grad_out,
                         const f32 *statistics, Matrix grad_q, Matrix grad_k, Matrix grad_v,
                         int accumulate, void *workspace) {
-    Attention found = with_causality_found(given, first, last), *a = &found;
     for (i64 j = 0; j < a->keys && !accumulate; j++) {
-        __builtin_memset(at(grad_k, j, 0), 0, a->depth * sizeof(f32));
-        __builtin_memset(at(grad_v, j, 0), 0, a->value_depth * sizeof(f32));
+        clear_row(grad_k, j, a->depth);
+        clear_row(grad_v, j, a->value_depth);
     }
     for (i64 top = first; top < last; top += QUERIES) {
         i64 bottom = MIN(top + QUERIES, last);
-        Span band = {top, bottom, 0, seen_end(a, bottom - 1, a->keys)};
         // Softmax subtracts from each gradient its mean over the row, weighted by probability.
         f32 means[QUERIES];
+        u8 counts[QUERIES];
+        for (i64 i = top; i < bottom; i++) {
+            Matrix upstream = rows_from(grad_out, i);
+            means[i - top] = dot_rows(rows_from(out, i), upstream, a->value_depth);
+            counts[i - top] = means[i - top] != 0 || !is_zero_row(upstream, a->value_depth);
+        }
+        Band band;
+        find_band(a, top, bottom, counts, &band);
         for (i64 i = top; i < bottom; i++)
-            means[i - top] = dot_rows(rows_from(out, i), rows_from(grad_out, i), a->value_depth);
+            if (starts_from_zero(&band, i)) clear_row(grad_q, i, a->depth);
 
-        EACH_PART(slab, slab_at, a, band, BACKWARD_KEYS) {
+        EACH_PART(slab, next_slab, &band, band.span, BACKWARD_KEYS) {
             i64 queries = slab.bottom - slab.top, keys = slab.right - slab.left;
             Matrix q = rows_from(a->q, slab.top), upstream = rows_from(grad_out, slab.top);
             Matrix k = rows_from(a->k, slab.left), v = rows_from(a->v, slab.left);
@@ -296,8 +282,8 @@ void attention_backward(const Attention *given, i64 first, i64 last, Matrix out,
                      rows_from(grad_v, slab.left), 1, workspace);
             multiply(keys, a->depth, queries, transposed(grads), q, rows_from(grad_k, slab.left), 1,
                      workspace);
-            multiply(queries, a->depth, keys, grads, k, rows_from(grad_q, slab.top), slab.left > 0,
-                     workspace);
+            multiply(queries, a->depth, keys, grads, k, rows_from(grad_q, slab.top),
+                     slab.left > band.span.left, workspace);
         }
     }
 }

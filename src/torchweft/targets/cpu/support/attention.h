@@ -2,6 +2,9 @@
 //
 // Sizes and strides count elements. `workspace` is 3 * L2_BYTES bytes private to the thread and
 // 64-byte aligned. `statistics` carries two floats per query from forward to backward.
+//
+// Keys that the bias hides at either end of a row may go unread, and so may a query that is not
+// needed or, in backward, whose gradient is zero.
 #pragma once
 
 #include <stdint.h>
@@ -20,7 +23,8 @@ typedef struct {
     int is_causal;                             // query i sees keys j <= i
     int is_safe;                               // a row of -inf scores gives zeros, not NaN
     int64_t key, counter; // (i, j) is kept iff uniform_f32(key, counter + i*keys + j) >= drop
-    int bias_replaces;    // a bias other than 0 takes the place of its score, and stops its gradient
+    int bias_replaces;    // a bias other than 0 replaces its score, and stops its gradient
+    AttentionMatrix needed; // data may be NULL; forward gives zeros for query i if (i, 0) is 0
 } Attention;
 
 // Computes queries [first, last). `out` and `statistics` point at query 0, and out.column is 1.
