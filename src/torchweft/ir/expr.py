@@ -62,10 +62,9 @@ class Expr:
         raise TypeError("an expression has no truth value until the kernel runs")
 
     def rebuilt(self, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
-        """As `dataclasses.replace`, in a fifth of the time."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self), args=args, indices=indices)
-        return copy
+        """As `dataclasses.replace`, in half the time."""
+        own = [getattr(self, name) for name in self.__match_args__[3:]]
+        return type(self)(self.dtype, args, indices, *own)
 
     def to(self, dtype: DType) -> Expr:
         return self if dtype is self.dtype else Apply(dtype, (self,), (), "cast")

@@ -17,7 +17,7 @@ def form_of(nest: Nest) -> tuple[Any, ...]:
     parts: list[Any] = [*map(_kind_of, nest.buffers)]
 
     def add(item: Any) -> None:
-        parts.append((type(item), *map(described, vars(item).values())))
+        parts.append((type(item), *[described(getattr(item, x)) for x in item.__match_args__]))
         known[item] = len(parts)
 
     def described(value: Any) -> Hashable:

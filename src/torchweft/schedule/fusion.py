@@ -189,9 +189,11 @@ class _Fuser:
             return
         if moved is None:
             self._order[start:] = [first if g is second else g for g in self._order[start + 1 :]]
-        else:
+        elif moved:
             gone = {second, *moved}
             self._order[start:] = moved + [g for g in self._order[start:] if g not in gone]
+        else:  # An update may join a kernel far back, and nothing between them moves.
+            del self._order[(start := second.place)]
         for place in range(start, len(self._order)):
             self._order[place].place = place
 

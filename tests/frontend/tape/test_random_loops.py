@@ -95,3 +95,45 @@ def test_random_loops_of_several_lengths_train_like_eager():
     """The inputs are small, as a state that is squared on every trip would lose all its digits."""
     steps = [trains_like_eager(seed, [4, 6, 6, 5, 5, 7, 7], 0.1) for seed in SEEDS]
     assert sum(torchweft.explain(step).compilations == 1 for step in steps) > len(SEEDS) / 5
+
+
+def layers_train_like_eager(seed):
+    """Each trip has weights of its own, which makes it a layer. Says whether any were shared."""
+    source, (batch, width) = draw_loop(seed)
+    source = source.replace("order):", "order, own):").replace(
+        "range(len(x)):", "range(len(x)):\n        w, bias = own[t]"
+    )
+    print(f"# Seed {seed}\n{source}")
+    exec(source, scope := {"torch": torch})
+    order = torch.randint(width, (width,))
+
+    def make_step():
+        torch.manual_seed(seed)
+        shapes = [(width, width), (width,)]
+        own = [[nn.Parameter(torch.randn(x).double() / width) for x in shapes] for _ in range(7)]
+        weights = [weight for pair in own for weight in pair]
+        optimizer = torch.optim.SGD(weights, 1e-3, momentum=0.5, weight_decay=0.1, nesterov=True)
+
+        def train(x):
+            optimizer.zero_grad()
+            results = scope["forward"](x, *own[-1], order, own)
+            loss = sum(y.sin().mean() for y in results) + weights[-1].sum()
+            assert seed % 2 or loss.isfinite()
+            loss.backward()
+            optimizer.step()
+            return [y.detach() for y in results], [(w.detach().clone(), w.grad) for w in weights]
+
+        return train, optimizer
+
+    step, eager = torchweft.compile_step(*make_step()), make_step()[0]
+    for x in torch.randn(4, 6, batch, width).double() * 0.1:
+        assert_same(step(x), eager(x), **within(1e-8))
+    return any("= region" in str(trace) for trace in torchweft.last_traces(step))
+
+
+@pytest.mark.long
+def test_random_layers_train_like_eager(monkeypatch):
+    monkeypatch.setattr("torchweft.frontend.tape.layers.HEAVY", 1)
+    monkeypatch.setattr("torchweft.lowering.regions._FEWEST_NODES", 2)
+    monkeypatch.setattr("torchweft.lowering.regions._FEWEST_IN_A_CHAIN", 2)
+    assert sum(map(layers_train_like_eager, SEEDS)) > len(SEEDS) / 2
