@@ -6,7 +6,8 @@ Every run is a fresh process, and Weft's has an empty kernel cache. A step is al
 two optimizer steps, loading data, rollouts and validation included. Its steady time is the median
 of five blocks' means in the second half of the run. The whole run is the process, from start to
 exit. Break-even is the step from which Weft's run stays ahead; `~` marks one past the run's end,
-extrapolated from the steady times.
+extrapolated from the steady times. Weft then runs once more with the cache that it has filled, for
+the warm break-even, and must reach the very same score.
 
 Weft draws other random numbers than eager. So where the scores differ by more than 1%, eager runs
 with two more seeds, and Weft's must be within twice their range of eager's first. If a job fails or
@@ -35,7 +36,7 @@ JOBS = (
 ).split()
 COLUMNS = (
     "job|score|eager|Weft|agrees|eager ms/step|Weft ms/step|speed|eager run s|Weft run s|"
-    "programs|compiling s|break-even step"
+    "programs|compiling s|break-even step|warm run s|warm break-even step"
 ).split("|")
 CLOSE, OTHER_SEEDS, BLOCKS = 0.01, (1, 2), 5
 
@@ -46,15 +47,16 @@ class JobFailed(Exception):
     pass
 
 
-def run(job: str, given: argparse.Namespace, *flags: str, weft: bool = False) -> Result:
+def run(job: str, given: argparse.Namespace, *flags: str, cache: str | None = None) -> Result:
+    """Under Weft, if it is given a folder for its cache."""
+    weft = cache is not None
     command = [sys.executable, *(["-m", "torchweft", "run"] * weft), str(FOLDER / f"{job}.py")]
     command += [*(["--steps", str(given.steps)] if given.steps else []), *flags]
     name = " ".join([job, "weft" if weft else "eager", *flags])
     print(name, file=sys.stderr)
-    with tempfile.TemporaryDirectory() as cache:
-        environment, started = os.environ | {"TORCHWEFT_CACHE_DIR": cache}, time.perf_counter()
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        seconds = time.perf_counter() - started
+    environment, started = os.environ | {"TORCHWEFT_CACHE_DIR": cache or ""}, time.perf_counter()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
     if given.logs:
         given.logs.mkdir(parents=True, exist_ok=True)
         (given.logs / (re.sub(r"[ -]+", "-", name) + ".log")).write_text(done.stdout + done.stderr)
@@ -81,7 +83,7 @@ def break_even(eager: Result, weft: Result) -> int | None:
         ours - theirs for ours, theirs in zip(*(x["step_ends"] for x in (weft, eager)), strict=True)
     ]
     if lags[-1] < 0:
-        return max(step for step, lag in enumerate(lags, 1) if lag >= 0) + 1
+        return max((step for step, lag in enumerate(lags, 1) if lag >= 0), default=0) + 1
     saved = eager["step_seconds"] - weft["step_seconds"]
     return len(lags) + max(math.ceil(lags[-1] / saved), 1) if saved > 0 else None
 
@@ -89,7 +91,8 @@ def break_even(eager: Result, weft: Result) -> int | None:
 def compare(job: str, given: argparse.Namespace) -> Result:
     # The first run of a job downloads its model and reads its libraries from the disk.
     subprocess.run([sys.executable, FOLDER / f"{job}.py", "--steps", "2"], capture_output=True)
-    eager, weft = run(job, given), run(job, given, weft=True)
+    with tempfile.TemporaryDirectory() as cache:
+        eager, weft, warm = (run(job, given, cache=folder) for folder in (None, cache, cache))
     if len(eager["step_ends"]) != len(weft["step_ends"]):
         raise JobFailed(f"{job} took another number of optimizer steps under Weft.")
     gap, allowed = abs(weft["score"] - eager["score"]), CLOSE * abs(eager["score"])
@@ -102,22 +105,24 @@ def compare(job: str, given: argparse.Namespace) -> Result:
         "eager": eager,
         "weft": weft,
         "eager_scores": scores,
-        "agrees": gap <= allowed,
+        "warm": warm,
+        "agrees": gap <= allowed and warm["score"] == weft["score"],
         "speed": eager["step_seconds"] / weft["step_seconds"],
         "programs": int(compiled[1]) if compiled else 0,
         "compile_seconds": float(compiled[2]) if compiled else 0.0,
         "break_even": break_even(eager, weft),
+        "warm_break_even": break_even(eager, warm),
     }
 
 
 def cells(result: Result) -> list[str]:
     if "error" in result:
         return ["failed"] + [""] * (len(COLUMNS) - 2)
-    sides, scores, step = (
-        (result["eager"], result["weft"]),
-        result["eager_scores"],
-        result["break_even"],
-    )
+    sides, scores = (result["eager"], result["weft"]), result["eager_scores"]
+
+    def shown(step: int | None) -> str:
+        return "never" if step is None else "~" * (step > len(sides[0]["step_ends"])) + f"{step:,}"
+
     seeds = f" (seeds: {min(scores):.4g} to {max(scores):.4g})" if len(scores) > 1 else ""
     return [
         sides[0]["metric"],
@@ -128,7 +133,9 @@ def cells(result: Result) -> list[str]:
         *(f"{side['run_seconds']:.0f}" for side in sides),
         str(result["programs"]),
         f"{result['compile_seconds']:.1f}",
-        "never" if step is None else "~" * (step > len(sides[0]["step_ends"])) + f"{step:,}",
+        shown(result["break_even"]),
+        f"{result['warm']['run_seconds']:.0f}",
+        shown(result["warm_break_even"]),
     ]
 
 
