@@ -214,15 +214,16 @@ def test_random_numbers_follow_the_position():
 
 
 @pytest.mark.long
-def test_a_step_that_skips_rows_can_be_checked_and_saved(tmp_path):
-    step = torchweft.compile_step(*encoder_step(0.0))
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_a_step_that_skips_rows_can_be_checked_and_saved(dropout, tmp_path):
+    step = torchweft.compile_step(*encoder_step(dropout))
     for _ in range(3):
         step(*encoder_batch())
     assert remarks(step)
     verdict = torchweft.check(step, *encoder_batch())
     assert verdict.ok, verdict
-    step.save(tmp_path / "step")
     batch = encoder_batch()
+    step.save(tmp_path / "step")
     assert_same(torchweft.load_step(tmp_path / "step")(*batch), step(*batch))
 
 

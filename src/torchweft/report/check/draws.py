@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from torchweft.compat import private, schemas
 from torchweft.compat.attributes import schema_of
@@ -54,11 +54,20 @@ class Draws:
             self.is_in_eagers_order &= streams.keys() <= known.keys()
 
 
+def _is_dropout(numbers: Node) -> bool:
+    """Where rows are skipped, the numbers are gathered before they are compared."""
+    return any(
+        _is_dropout(user)
+        if user.target is aten_graph.take_rows or aten_graph.is_view(user)
+        else user.target is aten.ge.Scalar
+        for user in numbers.users
+    )
+
+
 def _streams(graph: Graph, values: Values, trips: int = 1) -> Iterator[tuple[int, _Stream]]:
     node: Any
     for node in graph.find_nodes(op="call_function", target=aten_graph.uniform):
-        is_dropout = any(user.target is aten.ge.Scalar for user in node.users)
-        stream = _Stream(math.prod(evaluator(node.args[1])(values)), is_dropout)
+        stream = _Stream(math.prod(evaluator(node.args[1])(values)), _is_dropout(node))
         first = evaluator(node.args[0])(values)
         yield from ((first + trip * sum(node.args[3:]), stream) for trip in range(trips))
     for node in graph.find_nodes(op="call_function", target=aten_graph.scan):
