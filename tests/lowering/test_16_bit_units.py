@@ -21,14 +21,14 @@ def types_left(extensions, multiply_adds, shortcut=1):
     return {x for x in DType if machine.leaves_product_to_library(x, multiply_adds, shortcut)}
 
 
-def test_the_extensions_and_the_size_decide(monkeypatch):
+def test_the_extensions_and_the_size_decide():
     assert types_left(AMX, 1 << 22) == types_left(ZEN_4, 1 << 24) == {DType.BF16}
     assert types_left(f"{AMX} amx_fp16", 1 << 22) == {DType.BF16, DType.F16}
     assert not types_left(AMX, 1 << 21) | types_left(ZEN_4, 1 << 23)
     assert not types_left("avx512_bf16", 1 << 30) | types_left("avx2 sse4a", 1 << 30)
     assert types_left(AMX, 1 << 30, 2.25) and not types_left(ZEN_4, 1 << 30, 2.25)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert not types_left(AMX, 1 << 30)
+    with torch.backends.mkldnn.flags(False, allow_tf32=None, fp32_precision=None):
+        assert not types_left(AMX, 1 << 30)
 
 
 def test_only_the_16_bit_product_goes_to_the_library(describe_processor):
