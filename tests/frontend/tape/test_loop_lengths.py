@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import torchweft
 
-LENGTHS = [6, 9, 9, 4, 4, 21, 21, 6, 9]
+LENGTHS = [6, 9, 9, 5, 5, 21, 21, 6, 9]
 
 
 def trains_like_eager(forward, lengths=LENGTHS, batches=(3,), **options):
@@ -60,8 +60,28 @@ def with_attention(m, x, tokens):
     return [m.head(torch.stack(outputs)).view(-1, 2), reading]
 
 
+def with_two_layers_and_a_list_of_losses(m, x, tokens):
+    (first, *readings), lower, losses = x.unbind(1), [], []
+    h = m.mix(first)
+    for reading in readings:
+        lower.append(h := m.cell(reading, h))
+    c = lower[1]
+    for n, reading in enumerate(reversed(lower)):
+        h, c = m.lstm(reading, (h, c))
+        losses.append(F.cross_entropy(m.head(h), tokens[:, n]))
+    return [sum(losses) / len(losses)]
+
+
 @pytest.mark.parametrize(
-    "forward", [with_teacher_forcing, *long(with_attention, lambda m, x, _: loops.selective(m, x))]
+    "forward",
+    [
+        with_teacher_forcing,
+        *long(
+            with_attention,
+            with_two_layers_and_a_list_of_losses,
+            lambda m, x, _: loops.selective(m, x),
+        ),
+    ],
 )
 def test_a_new_length_costs_no_compilation(forward):
     report = torchweft.explain(trains_like_eager(forward))
@@ -104,6 +124,25 @@ def keeping_the_middle(m, x, tokens):
     return [states[len(states) // 2]]
 
 
+def writing_between_two_loops(m, x, tokens):
+    h, states = zeros(x), []
+    for reading in x.unbind(1):
+        states.append(h := m.mix(h) + reading)
+    h.mul_(2)
+    for state in states:
+        h = m.cell(state, h)
+    return [h]
+
+
+def joining_two_loops(m, x, tokens):
+    h, states = zeros(x), []
+    for reading in x.unbind(1):
+        states.append(h := m.cell(reading, h))
+    for reading in x.unbind(1):
+        states.append(h := m.mix(reading + h).tanh())
+    return [torch.stack(states)]
+
+
 def writing_what_it_will_read(m, x, tokens):
     noise = torch.zeros(x.shape, dtype=x.dtype)
     pieces, h = noise.unbind(1), zeros(x)
@@ -118,6 +157,7 @@ def writing_what_it_will_read(m, x, tokens):
     "forward",
     [
         *(starting_elsewhere, in_either_direction, keeping_the_middle, writing_what_it_will_read),
+        *(writing_between_two_loops, joining_two_loops),
         *map(without_tokens, [loops.into_a_buffer, loops.with_a_list_of_losses, loops.swapping]),
     ],
 )

@@ -1,7 +1,7 @@
 """A tape with only one trip of each Python loop. Tapes that differ just in length fold alike.
 
-A loop folds if it reads its sequences in order, and if nothing later needs a single trip but the
-last. The program of such a tape takes the number of trips as an input.
+A loop folds if it reads each sequence in order: the slices of a tensor, inputs of the tape, or what
+an earlier loop has made. The program of such a tape takes the number of trips as an input.
 """
 
 from __future__ import annotations
@@ -33,6 +33,7 @@ class Folding:
             for entry, model in zip(trip, loop.trips[0], strict=True)
         }
         self.entries = [entry for entry in numbers if entry not in self._models]
+        inside = {entry for loop in loops for entry in loop.trips[0]}
         self.trips = [len(loop.trips) for loop in self.loops]
         self._makers = {slot: x for x in numbers for slot in (*x.inputs, *x.results)}
         self._moving = {
@@ -41,14 +42,19 @@ class Folding:
         columns = [column for loop in self.loops for column in loop.sequences]
         self.stacked = {column[0]: column for column in columns if self._is_given(column[0])}
         """The sequences of inputs, by the slot in which the program takes them as one tensor."""
-        used = {slot for entry in numbers for slot in entry.operands}
-        idle = (x for x in numbers if x.func in sequences.UNBINDS and used.isdisjoint(x.results))
-        self.unbinds = {*idle, *(self._makers[x[0]] for x in columns if x[0] not in self.stacked)}
-        """Their pieces are never made."""
-        self.slots = [*self._lasting_slots(), *(x[-1] for x in columns if x[0] not in self.stacked)]
-        self._names = {slot: n for n, slot in enumerate(self.slots) if slot not in self.stacked}
+        self.unbinds = [x for x in self.entries if x.func in sequences.UNBINDS and x not in inside]
+        """Of their pieces, only those that are `picked` are made."""
+        series = [*(x.results for x in self.unbinds), *(x for y in self.loops for x in y.made)]
+        self._places = {slot: (n, at) for n, x in enumerate(series) for at, slot in enumerate(x)}
+        self.ends = [x[-1] for x in columns if self._makers[x[0]] in self.unbinds]
+        """The last piece of each that a loop reads, which its variable may still hold."""
+        self.slots = [*self._lasting_slots(), *self.ends]
+        self._names: dict[int, Hashable] = {
+            x: n for n, x in enumerate(self.slots) if x not in self.stacked
+        }
+        self.picked = set[int]()
+        """The slots that some call uses by themselves."""
         starts = {loop.trips[0][0]: loop for loop in loops}
-        inside = {entry for loop in loops for entry in loop.trips[0]}
         self.form = tuple(
             self._loop(starts[entry]) if entry in starts else self._call(entry)
             for entry in self.entries
@@ -80,8 +86,12 @@ class Folding:
             yield from () if entry in self.unbinds else last.get(entry, entry).results
 
     def _name(self, slot: int) -> Hashable:
+        if slot not in self._names and slot in self._places:
+            self._names[slot] = "piece", self._places[slot]
+            self.slots.append(slot)
         if slot not in self._names:
             raise DoesNotFold
+        self.picked.add(slot)
         return self._names[slot]
 
     def _described(self, entry: Entry, template: Any, name: Any) -> Hashable:
@@ -123,13 +133,13 @@ class Folding:
         return slot in self._makers[slot].inputs
 
     def _sequence(self, column: Column) -> Hashable:
-        maker = self._makers[column[0]]
         if column[0] in self.stacked:
             self._require_stackable(column)
             return self.slots.index(column[0])
-        if maker.func not in sequences.UNBINDS or not all(x in maker.results for x in column):
+        series, places = zip(*(self._places.get(slot, (None, 0)) for slot in column), strict=True)
+        if None in series or len({*series}) > 1:
             raise DoesNotFold
-        return self.entries.index(maker), _run([slot - maker.results[0] for slot in column])
+        return series[0], _run(places)
 
     def _require_stackable(self, column: Column) -> None:
         """The host copies them into one tensor, so only this loop may use them, and only read."""

@@ -54,14 +54,27 @@ class Rolling:
         self._loops: dict[Entry, Repetition] = {}
         self._folded: dict[Entry, Any] = {}
         """For the first entry of a loop that must serve any number of trips, that number."""
-        self.stacked: Collection[int] = ()
+        self.folding: Folding | None = None
+        self.stacks: dict[int, tuple[Column, Callable[[], Tensor]]] = {}
+        """For a slot that a folded loop passes on to another: its column, and that as a tensor."""
 
     def fold(self, folding: Folding, trips: Numbers) -> None:
         """Nothing may then be traced for each trip. If something must be, the trace fails."""
         for found, count in zip(folding.loops, trips, strict=True):
             self._loops[found.trips[0][0]], self._folded[found.trips[0][0]] = found, count
-        self.shortcuts |= dict.fromkeys(folding.unbinds, lambda: None)
-        self.stacked = folding.stacked
+        self.folding = folding
+        self.shortcuts |= {x: functools.partial(self._pick, x, folding) for x in folding.unbinds}
+
+    def _pick(self, unbind: Entry, folding: Folding) -> None:
+        """Unbinding would fix the length. The last piece of a sequence counts from its end."""
+        whole, dim = self.unbound_tensor(unbind)
+        for place, slot in enumerate(unbind.results):
+            if slot in folding.picked and slot not in folding.ends:
+                self.tensors[slot] = whole.select(dim, place)
+
+    def unbound_tensor(self, unbind: Entry) -> tuple[Tensor, int]:
+        args, kwargs = self.arguments(unbind)
+        return args[0] if args else kwargs["input"], args[1] if args[1:] else kwargs.get("dim", 0)
 
     def find_loops(self, alone: Collection[Entry]) -> None:
         """The entries that are `alone` must be played in their place."""
@@ -113,7 +126,11 @@ class _Loop:
             for c, slots in self._wanted.items()
             if {*slots} - {c[-1]} or (slots and c not in finals)
         ]
-        self._stacked = [*dict.fromkeys([*singly, *(x[0] for x in self._joins.values())])]
+        loops = tape.folding.loops if tape.folding and self._is_folded else ()
+        passed = {column[0] for loop in loops for column in loop.sequences}
+        self._passed = [column for column in found.made if not passed.isdisjoint(column)]
+        self._whole = [*self._passed, *(x[0] for x in self._joins.values())]
+        self._stacked = [*dict.fromkeys([*singly, *self._whole])]
 
     def _wanted_singly(self, column: Column) -> list[int]:
         """The slots that are needed after the loop, other than by a call that joins them all."""
@@ -121,14 +138,18 @@ class _Loop:
         later = {slot: [x for x in tape.users[slot] if x not in self._own] for slot in column}
         joining = set()
         for entry in later[column[0]]:
-            if entry not in self._joins and (place := sequences.place_in(entry, column)):
+            is_free = entry not in self._joins and entry not in tape.shortcuts
+            if is_free and (place := sequences.place_in(entry, column)):
                 self._joins[entry] = column, *place
                 joining.add(entry)
+        if tape.folding and self._is_folded:
+            return [x for x in column if x in tape.kept or x in tape.folding.picked]
         return [x for x in column if x in tape.kept or not joining.issuperset(later[x])]
 
     def record(self) -> None:
         tape, found = self._tape, self._found
-        if self._is_folded and any({*slots} - {x[-1]} for x, slots in self._wanted.items()):
+        wanted = (slot for slots in self._wanted.values() for slot in slots)
+        if tape.folding and self._is_folded and not {*tape.folding.slots}.issuperset(wanted):
             raise NotALoop
         operands = Operands(
             [tape.tensors[column[0]] for column in found.carries],
@@ -150,48 +171,48 @@ class _Loop:
                 tape.tensors[slots[0]] = (
                     finals[column] if column in finals else stacks[column][-1].clone()
                 )
+            elif self._is_folded:
+                for slot in slots:
+                    place = -1 if slot == column[-1] else column.index(slot)
+                    tape.tensors[slot] = stacks[column][place].clone()
             elif slots:
                 pieces = dict(zip(column, stacks[column].unbind(), strict=True))
                 for slot in slots:
                     tape.tensors[slot] = pieces[slot].clone()
         singles = [tape.tensors[slot] for slots in self._wanted.values() for slot in slots]
         tape.shortcuts |= dict.fromkeys(self._own, lambda: None)
-        for entry, (column, start, is_reversed) in self._joins.items():
-            tape.shortcuts[entry] = self._join(
-                entry, stacks[column], start, is_reversed, [*operands.flat, *singles]
-            )
+        whole = {x: _until_written(stacks[x], [*operands.flat, *singles]) for x in self._whole}
+        tape.stacks |= {slot: (column, whole[column]) for column in self._passed for slot in column}
+        for entry, (column, *place) in self._joins.items():
+            tape.shortcuts[entry] = functools.partial(self._join, entry, whole[column], *place)
 
     def _join(
-        self, entry: Entry, stack: Tensor, start: int, is_reversed: bool, shared: Tensors
-    ) -> Any:
-        """In eager, what it joins might share memory with one of `shared`."""
-        versions = [*map(version_of, shared)]
-
-        def run() -> None:
-            if [*map(version_of, shared)] != versions:
-                raise RuntimeError("a tensor of a loop is written to before its steps are joined")
-            args, kwargs = self._tape.arguments(entry)
-            ordered = stack.flip(0) if is_reversed else stack
-            place = slice(start, start + len(self._found.trips))
-            entry.store(
-                sequences.joined(entry.func, ordered, place, *args, **kwargs), self._tape.tensors
-            )
-
-        return run
+        self, entry: Entry, stack: Callable[[], Tensor], start: int, is_reversed: Any
+    ) -> None:
+        args, kwargs = self._tape.arguments(entry)
+        ordered = stack().flip(0) if is_reversed else stack()
+        place = slice(start, start + len(self._found.trips))
+        entry.store(
+            sequences.joined(entry.func, ordered, place, *args, **kwargs), self._tape.tensors
+        )
 
     def _listed(self, column: Column) -> Tensor:
-        tape = self._tape
-        if column[0] in tape.stacked:
+        tape, found = self._tape, None
+        if tape.folding and column[0] in tape.folding.stacked:
             return tape.tensors[column[0]]
         maker, modes = tape.unbound.get(column[0]), self._found.body[0].modes
-        if maker and maker.modes == modes and all(slot in maker.results for slot in column):
-            args, kwargs = tape.arguments(maker)
-            dim = [*args[1:], *kwargs.values(), 0][0]
-            places = [slot - maker.results[0] for slot in column]
-            if args and (found := sequences.along(args[0], dim, places, self._trips)):
-                if self._is_folded:  # The `unbind` has not run, but Python may hold this piece.
-                    tape.tensors[column[-1]] = found[0][0 if found[1] else -1]
-                return found[0].flip(0) if found[1] else found[0]
+        if self._is_folded and column[0] in tape.stacks:
+            made, stack = tape.stacks[column[0]]
+            places = {slot: n for n, slot in enumerate(made)}
+            found = sequences.along(stack(), 0, [*map(places.__getitem__, column)], self._trips)
+        elif maker and maker.modes == modes and all(slot in maker.results for slot in column):
+            places = {slot: n for n, slot in enumerate(maker.results)}
+            whole = tape.unbound_tensor(maker)
+            found = sequences.along(*whole, [*map(places.__getitem__, column)], self._trips)
+            if found and self._is_folded:
+                tape.tensors[column[-1]] = found[0][0 if found[1] else -1]
+        if found:
+            return found[0].flip(0) if found[1] else found[0]
         return self._stack([tape.tensors[slot] for slot in column])
 
     def _stack(self, pieces: Tensors) -> Tensor:
@@ -219,8 +240,9 @@ class _Loop:
         """Its writes can wait until the loop ends if the loop touches that memory nowhere else."""
         tensors, found = self._tape.tensors, self._view(entry)
         others = [next(x.operands) for x in self._found.moving if x is not entry]
-        columns = (x for x in self._found.sequences if x[0] not in self._tape.stacked)
-        others += (slot for x in columns for slot in (x[-1:] if self._is_folded else x))
+        for column in self._found.sequences:
+            is_view = column[0] in self._tape.unbound
+            others += column[-1:] * is_view if self._is_folded else column
         touched = [*operands.flat, *map(tensors.__getitem__, others)]
         if not found or any(x is None or _share_memory(found[0], x) for x in touched):
             raise NotALoop
@@ -254,7 +276,7 @@ class _Loop:
         )
         written = outputs[len(self._stacked) :]
         singles = [values[column] for column, slots in self._wanted.items() if slots]
-        leaving = [*singles, *(values[x[0]] for x in self._joins.values()), *written]
+        leaving = [*singles, *map(values.__getitem__, self._whole), *written]
         if [x.shape for x in written] != self._target_shapes:
             return False
         if not all(x.is_contiguous() or (x.dim() < 3 and x not in {*singles}) for x in leaving):
@@ -286,6 +308,18 @@ class _Loop:
             return True
         # With the backward in another program, a result with no gradient would get zeros.
         return slots.isdisjoint(tape.kept) and all(x == sources[0] for x in sources)
+
+
+def _until_written(stack: Tensor, shared: Tensors) -> Callable[[], Tensor]:
+    """In eager, a slice of the stack might share memory with one of `shared`."""
+    versions = [*map(version_of, shared)]
+
+    def checked() -> Tensor:
+        if [*map(version_of, shared)] != versions:
+            raise RuntimeError("a tensor of a loop is written to before its steps are used")
+        return stack
+
+    return checked
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
