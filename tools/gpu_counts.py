@@ -99,7 +99,7 @@ class CountedOperators(TorchDispatchMode):
         return result
 
 
-def loops(model: torch.nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
+def loops(model: torch.nn.Module, precision: str | None) -> Iterator[tuple[str, Callable[..., Any]]]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
     def step(clears_first: bool, *batch: Tensor) -> Tensor:
@@ -117,7 +117,8 @@ def loops(model: torch.nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
         (loss := forward(*batch)).backward()
         return loss
 
-    compiled, forward = torchweft.compile_step(step, model, optimizer), torchweft.compile(model)
+    compiled = torchweft.compile_step(step, model, optimizer, precision=precision)
+    forward = torchweft.compile(model, precision=precision)
     yield "compile_step, zero_grad last", lambda *batch: compiled(False, *batch)
     yield "compile_step, zero_grad first", lambda *batch: compiled(True, *batch)
     yield "compile, forward and backward", forward_and_backward
@@ -127,12 +128,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="gpt2_124m")
     parser.add_argument("--suite", default="workloads", help="a module that defines WORKLOADS")
+    parser.add_argument("--precision", choices=("bf16", "fp16"), help="slow without 16-bit units")
     arguments = parser.parse_args()
     workload, batches = race.build(arguments.suite, arguments.workload)
     driver, losses = CountingDriver(), []
     print(f"{'':30}", *(f"{name:>9}" for name in COLUMNS))
     with mock.patch.object(drivers, "for_device", return_value=driver):
-        for name, step in loops(workload.model):
+        for name, step in loops(workload.model, arguments.precision):
             for call in range(WARM_UP_CALLS + 1):
                 driver.counts.clear()
                 losses.append(step(*batches[call % len(batches)]))
