@@ -99,7 +99,9 @@ class CountedOperators(TorchDispatchMode):
         return result
 
 
-def loops(model: torch.nn.Module, precision: str | None) -> Iterator[tuple[str, Callable[..., Any]]]:
+def loops(
+    model: torch.nn.Module, precision: str | None
+) -> Iterator[tuple[str, Callable[..., Any]]]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
     def step(clears_first: bool, *batch: Tensor) -> Tensor:
