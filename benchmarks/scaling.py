@@ -1,4 +1,4 @@
-"""How start time grows with depth and with time steps, and what symbolic sizes cost against static ones."""
+"""How start time grows with depth and with time steps, and what symbolic sizes cost."""
 
 import importlib
 import multiprocessing

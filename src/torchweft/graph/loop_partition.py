@@ -15,6 +15,8 @@ from torchweft.graph.absent import without_absent_tangents
 from torchweft.graph.recompute import choose_kept
 from torchweft.lowering.sizes import Sizes
 
+_SELECTS = (torch.ops.aten.where.self, torch.ops.aten.masked_fill.Scalar)
+
 
 class Reverse(NamedTuple):
     """A scan that carries the gradients of some carries, and returns those of some operands.
@@ -76,15 +78,38 @@ class JointBody:
             subgraph(self._operands, results), len(results) - self.carries, self.is_reversed
         )
 
-    def reverse(self, present: Sequence[int]) -> Reverse:
+    def is_safe_with_zeros(self, present: Sequence[int]) -> bool:
+        """Whether zeros can stand in for the absent tangents of the last carries.
+
+        They cannot if they alone would multiply a forward value, as that may be infinite.
+        """
+        bits, later = self._bits(present), self._bits(self._closure(present))
+        live = aten_graph.needed_for(filter(None, self._split()[1]))
+        only_later = (
+            x for x in live if (own := x.meta.get("backward", 0)) & later and not own & bits
+        )
+        operands = (
+            x for node in only_later if node.target not in _SELECTS for x in node.all_input_nodes
+        )
+        return all("backward" in x.meta for x in operands)
+
+    def _bits(self, present: Sequence[int]) -> int:
+        return sum(1 << self.differentiable.index(n) for n in present)
+
+    def _closure(self, present: Sequence[int]) -> list[int]:
+        """With the carries that get a gradient on some trip."""
+        more = [n for n in self._backward(present)[1] if n < self.carries and n not in present]
+        return self._closure([*present, *more]) if more else sorted(present)
+
+    def reverse(self, present: Sequence[int], is_one_trip: bool = False) -> Reverse:
         """For when only the results at these places get a gradient."""
-        present = sorted(present)
-        graph, gradients = self._backward(present)
-        if more := [n for n in gradients if n < self.carries and n not in present]:
-            return self.reverse(present + more)
-        inputs = placeholders(graph)
-        carried = [n for n in present if n < self.carries]
+        given, present = sorted(present), self._closure(present)
+        graph, gradients = self._backward(given if is_one_trip else present)
+        inputs, carried = placeholders(graph), [n for n in present if n < self.carries]
         with graph.inserting_before(graph.output_node()):
+            for at, n in enumerate(carried if is_one_trip else ()):
+                if n not in given:
+                    inputs.insert(at, _unread_like(self._operands[n], graph))
             passed = [
                 gradients.get(n) or _zeros_like(x) for n, x in zip(carried, inputs, strict=False)
             ]
@@ -98,9 +123,14 @@ class JointBody:
         """It takes the present tangents, what is saved, and the operands but the carries."""
         tangents = [node for node in placeholders(self.graph) if "backward" in node.meta]
         inputs = [*tangents, *self.saved, *self._operands[self.carries :]]
-        bits = sum(1 << self.differentiable.index(n) for n in present)
-        graph = without_absent_tangents(subgraph(inputs, self._split()[1]), bits)
+        graph = without_absent_tangents(subgraph(inputs, self._split()[1]), self._bits(present))
         return graph, {n: x for n, x in enumerate(aten_graph.outputs(graph)) if x}
+
+
+def _unread_like(node: Node, graph: Graph) -> Node:
+    unread = graph.placeholder("absent")
+    unread.meta = {"type": node.meta["type"]}
+    return unread
 
 
 def _zeros_like(node: Node) -> Node:

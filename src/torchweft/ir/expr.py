@@ -63,7 +63,8 @@ class Expr:
 
     def rebuilt(self, args: tuple[Expr, ...], indices: tuple[Index, ...]) -> Expr:
         """As `dataclasses.replace`, in half the time."""
-        own = [getattr(self, name) for name in self.__match_args__[3:]]
+        names: tuple[str, ...] = self.__match_args__
+        own = [getattr(self, name) for name in names[3:]]
         return type(self)(self.dtype, args, indices, *own)
 
     def to(self, dtype: DType) -> Expr:

@@ -140,6 +140,13 @@ def all_are_one_checkpoint(net, x):
     return checkpoint(plain, net, net[0].down(x), use_reentrant=False)
 
 
+def weights_are_written_through_data(net, x):
+    results = plain(net, x)
+    for block in net:
+        block.down.weight.data.mul_(0.5)
+    return results
+
+
 def pytorch_runs_an_operator(net, x):
     for block in net:
         x = block(x).cummax(0).values
@@ -165,6 +172,7 @@ OTHERS = [
     one_layer_has_no_gradient,
     views_are_passed_on,
     each_is_a_checkpoint,
+    weights_are_written_through_data,
     pytorch_runs_an_operator,
 ]
 FORWARDS = [*QUICK, *(pytest.param(forward, marks=pytest.mark.long) for forward in OTHERS)]

@@ -60,6 +60,16 @@ def with_attention(m, x, tokens):
     return [m.head(torch.stack(outputs)).view(-1, 2), reading]
 
 
+def with_three_layers(m, x, tokens):
+    for _ in range(3):
+        state, outputs, x = zeros(x), [], m.mix(x)
+        for t in range(x.shape[1]):
+            state = 0.9 * state + x[:, t]
+            outputs.append(state.tanh())
+        x = torch.stack(outputs, 1)
+    return [x]
+
+
 def with_two_layers_and_a_list_of_losses(m, x, tokens):
     (first, *readings), lower, losses = x.unbind(1), [], []
     h = m.mix(first)
@@ -78,6 +88,7 @@ def with_two_layers_and_a_list_of_losses(m, x, tokens):
         with_teacher_forcing,
         *long(
             with_attention,
+            with_three_layers,
             with_two_layers_and_a_list_of_losses,
             lambda m, x, _: loops.selective(m, x),
         ),
@@ -94,7 +105,14 @@ def test_a_new_length_costs_no_compilation(forward):
     [
         *map(
             without_tokens,
-            [loops.cell_on_the_batch, loops.backwards_in_time, loops.with_the_first_state],
+            [
+                loops.cell_on_the_batch,
+                loops.backwards_in_time,
+                loops.with_the_first_state,
+                loops.adding_in_place,
+                loops.into_a_buffer,
+                loops.with_an_unused_last_state,
+            ],
         )
     ],
 )
@@ -134,6 +152,13 @@ def writing_between_two_loops(m, x, tokens):
     return [h]
 
 
+def with_pieces_of_several_sizes(m, x, tokens):
+    h = x.new_zeros(4)
+    for words in [tokens[:, : 1 + n % 3].clone() for n in range(x.shape[1])]:
+        h = (m.table(words).mean((0, 1)) + m.mix(h)).tanh()
+    return [h]
+
+
 def joining_two_loops(m, x, tokens):
     h, states = zeros(x), []
     for reading in x.unbind(1):
@@ -157,8 +182,8 @@ def writing_what_it_will_read(m, x, tokens):
     "forward",
     [
         *(starting_elsewhere, in_either_direction, keeping_the_middle, writing_what_it_will_read),
-        *(writing_between_two_loops, joining_two_loops),
-        *map(without_tokens, [loops.into_a_buffer, loops.with_a_list_of_losses, loops.swapping]),
+        *(writing_between_two_loops, joining_two_loops, with_pieces_of_several_sizes),
+        *map(without_tokens, [loops.with_a_list_of_losses, loops.swapping]),
     ],
 )
 def test_what_is_particular_to_a_length_is_still_right(forward):
@@ -198,3 +223,20 @@ def test_a_bad_token_at_a_new_length_raises_and_changes_no_weight():
     with pytest.raises(IndexError):
         step(x, tokens)
     assert_same([*step._modules[0].parameters()], before, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_the_cache_tells_which_of_two_loops_varies():
+    def step(h, first, second):
+        for _ in range(first):
+            h = h + 0.1 * model.mix(h).tanh()
+        for _ in range(second):
+            h = h + 0.1 * model.cell(h, h)
+        return h.detach()
+
+    model, x = weights(), torch.randn(3, 4).double()
+    for order in 1, -1:
+        compiled = torchweft.compile_step(step, model)
+        for trips in ((length, 6)[::order] for length in (4, 6, 6, 9, 9)):
+            assert_same(compiled(x, *trips), step(x, *trips), **within(1e-9))
+        assert torchweft.explain(compiled).compilations == 1

@@ -151,6 +151,36 @@ def with_its_operands_written_afterwards(m, x):
     return [h, x.mul_(3), first.add_(1)]
 
 
+def adding_in_place(m, x):
+    h, loss, count = zeros(x), 0, x.new_zeros(())
+    for t in range(x.shape[1]):
+        h = m.cell(x[:, t], h)
+        loss += m.head(h).square().mean()
+        count += (h.detach() > 0).sum()
+    return [loss, loss * count]
+
+
+def with_an_unused_last_state(m, x):
+    """That one is 0 / 0, which eager never differentiates."""
+    x[0, -1] = 0
+    h, outputs = zeros(x) + 1, []
+    for t in range(x.shape[1]):
+        outputs.append(m.head(h))
+        u = m.mix(h) * x[:, t]
+        h = u / u.norm(dim=1, keepdim=True)
+    return [torch.stack(outputs)]
+
+
+def with_two_unused_last_states(m, x):
+    x[0, -2:] = 0
+    h, later, outputs = zeros(x) + 1, zeros(x) + 2, []
+    for reading in x.unbind(1):
+        outputs.append(m.head(h))
+        u = m.mix(h) * reading
+        h, later = later * 1, u / u.norm(dim=1, keepdim=True)
+    return [torch.stack(outputs)]
+
+
 def long(*cases):
     return [pytest.param(case, marks=pytest.mark.long) for case in cases]
 
@@ -160,6 +190,8 @@ def long(*cases):
     [
         selective,
         backwards_in_time,
+        with_an_unused_last_state,
+        *long(adding_in_place, with_two_unused_last_states),
         *long(cell_on_the_batch, with_the_first_state, into_a_buffer, with_a_running_loss),
         *long(with_a_list_of_losses, with_an_unused_head, swapping, with_a_mask),
         *long(with_batch_statistics, with_its_operands_written_afterwards),
@@ -294,6 +326,31 @@ def changing_an_operand_in_place(m, x):
     return readings[3].grad
 
 
+def a_weight_written_through_data(m, x):
+    (h,) = cell_on_the_batch(m, x)
+    m.cell.weight_hh.data.mul_(0.5)
+    h.sum().backward()
+
+
+def the_last_state_written_through_data(m, x):
+    h, outputs = zeros(x), []
+    for reading in x.unbind(1):
+        outputs.append(h := (m.mix(h) + reading).tanh())
+    h.data.clamp_(-0.1, 0.1)
+    (result := torch.stack(outputs)).sum().backward()
+    return result.detach()
+
+
+def a_view_of_a_total(m, x):
+    h, total, seen = zeros(x), m.mix(x[:, 0]) * 1, []
+    for reading in x.unbind(1):
+        h = m.cell(reading, h)
+        total += h
+        seen.append(total.view(-1))
+    (result := torch.stack(seen)).sum().backward()
+    return result.detach()
+
+
 def an_operator_with_no_code(m, x):
     h = zeros(x)
     for reading in x.unbind(1):
@@ -308,6 +365,7 @@ def an_operator_with_no_code(m, x):
         *(two_backwards, gradient_of_a_state, a_late_backward_of_one_head, written_before_the_join),
         *(results_that_share_memory, reading_its_own_buffer, two_steps_back, a_number_that_moves),
         *(a_state_that_grows, changing_an_operand_in_place, an_operator_with_no_code),
+        *(a_weight_written_through_data, the_last_state_written_through_data, a_view_of_a_total),
     ],
 )
 def test_what_a_scan_cannot_do_is_still_right(step):

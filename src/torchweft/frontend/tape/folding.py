@@ -12,7 +12,7 @@ from typing import Any
 
 from torchweft.frontend.tape import functions, sequences
 from torchweft.frontend.tape.entries import Entry, Numbers
-from torchweft.frontend.tape.operands import with_slots
+from torchweft.frontend.tape.operands import Layout, with_slots
 from torchweft.frontend.tape.repetitions import Column, Repetition
 
 
@@ -71,13 +71,23 @@ class Folding:
         ]
 
     def unfolded(self, numbers: Iterable[Numbers]) -> list[Numbers]:
-        """The reverse: those of every entry. The sizes of a later trip's inputs are left out."""
+        """The reverse: those of every entry."""
         found = {entry: [*own] for entry, own in zip(self.entries, numbers, strict=True)}
-        found |= {x: found[model][: x.argument_count] for x, model in self._models.items()}
+        layouts = {
+            x: self._layout_of(column[0], found) for column in self.stacked.values() for x in column
+        }
+        for entry, model in self._models.items():
+            sizes = (n for slot in entry.inputs for part in layouts[slot] for n in part)
+            found[entry] = [*found[model][: entry.argument_count], *sizes]
         for calls, place in self._moving.items():
             for entry in calls:
                 found[entry][place] = self._numbers[entry][place]
         return [*map(found.__getitem__, self._numbers)]
+
+    def _layout_of(self, slot: int, numbers: dict[Entry, Numbers]) -> Layout:
+        """Of an input."""
+        taker = self._makers[slot]
+        return [*taker.layouts(numbers[taker])][slot - taker.inputs.start]
 
     def _lasting_slots(self) -> Iterable[int]:
         last = {x: y for loop in self.loops for x, y in zip(*loop.ends, strict=True)}
@@ -149,11 +159,11 @@ class Folding:
         uses = Counter(x for loop in self.loops for each in loop.sequences for x in each)
         is_shared = max(map(uses.__getitem__, column)) > 1
         is_written = not next(reversed(self._numbers)).written.isdisjoint(column)
-        if len(kinds) > 1 or kinds.pop().requires_grad or is_shared or is_written:
+        is_trained = any(x.requires_grad or not isinstance(x.layout, int) for x in kinds)
+        if len(kinds) > 1 or is_trained or is_shared or is_written:
             raise DoesNotFold
-        first = self._makers[column[0]]
-        shape, strides = [*first.layouts(self._numbers[first])][column[0] - first.inputs.start]
-        if not sequences.is_row_major(shape, strides):
+        first, *others = (self._layout_of(slot, self._numbers) for slot in column)
+        if others.count(first) < len(others) or not sequences.is_row_major(*first):
             raise DoesNotFold
 
     def _place_that_moves(self, calls: Sequence[Entry]) -> int:

@@ -91,6 +91,11 @@ def _operands_written(func: Any) -> slice:
     return slice(int(is_in_place or name == "__setitem__" or name in _IN_PLACE_OPERATORS))
 
 
+def is_in_place(func: Any) -> bool:
+    """Whether it writes its first operand, and no other."""
+    return _operands_written(func) == slice(1)
+
+
 def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The operands that the call may write. It errs towards too many."""
     written = _operands_written(func)

@@ -29,6 +29,7 @@ from torchweft.frontend.tape.modes import INFERENCE, clean_slate
 from torchweft.frontend.tape.observation import HEAVY
 from torchweft.frontend.tape.program import Program
 from torchweft.frontend.tape.trace import Call, EntryFails, NeedsCut
+from torchweft.frontend.tracing.watches import Overwritten
 
 MOST_WHOLE_PROGRAMS = 16
 """Of those that hold a backward or an optimizer's step."""
@@ -150,6 +151,7 @@ class Paths:
         if limit := self._is_full(call.entries):
             self._complain(remark_here(f"a new path runs in PyTorch, as {limit}"))
             return None
+        call = call._replace(finds_loops=self._finds_loops)
         with self._compiling(call.entries[0].modes[INFERENCE]):
             made = member and self._compile_family(ending, call._replace(member=member), numbers)
             made = made or self._compile(ending, call, numbers)
@@ -228,9 +230,13 @@ class Paths:
 
     def _new_program(self, call: Call, cause: str, fixed: bool) -> Program:
         compilation = Compilation(cause, line=own_line(call.entries[0].line))
-        with compilation.forward.compiling(f"the step at {compilation.line}"):
-            call = call._replace(finds_loops=self._finds_loops)
-            return Program(call, self.options, compilation, fixed)
+        try:
+            with compilation.forward.compiling(f"the step at {compilation.line}"):
+                return Program(call, self.options, compilation, fixed)
+        except Overwritten:
+            if call.member or not call.finds_loops:
+                raise
+        return self._new_program(call._replace(finds_loops=False), cause, fixed)
 
     def _keep(self, program: Program, ending: _Ending) -> Program:
         ending.programs.append(program)

@@ -69,10 +69,8 @@ class Program:
         outputs: list[int],
     ) -> None:
         self.entries, self.folding, self.inputs, self.outputs = entries, folding, inputs, outputs
-        self._held, numbers = frozenset(outputs), self._taken
-        if folding:
-            numbers = folding.unfolded(numbers)
-            self._counts = [*map(len, numbers)]
+        self._held = frozenset(outputs)
+        numbers = folding.unfolded(self._taken) if folding else self._taken
         self._pattern = Pattern([*itertools.chain(*numbers), *self._trips], set())
 
     def for_length(self, entries: Sequence[Entry], folding: Folding) -> Program | None:
@@ -139,7 +137,7 @@ class Program:
         if self.head and (call.is_last or self.head.reads >= MOST_READS):
             return None
         try:
-            if not (self._held.issuperset(call.live) and self._fits(call, numbers, values)):
+            if not (self._held.issuperset(call.live) and self._fits(numbers, values)):
                 return None
             for name, kind, slots in self._items:
                 values[name], *others = _read(kind, map(call.tensors.__getitem__, slots))
@@ -151,11 +149,8 @@ class Program:
         except (ArithmeticError, ValueError):
             return None  # A formula on a branch that this call does not take.
 
-    def _fits(self, call: Call, numbers: Numbers, values: Values) -> bool:
-        if self.folding:
-            kept = map(itertools.islice, call.numbers, self._counts)
-            numbers = [*itertools.chain.from_iterable(kept), *self.folding.trips]
-        return self._pattern.fits(numbers, values)
+    def _fits(self, numbers: Numbers, values: Values) -> bool:
+        return self._pattern.fits(numbers + self.folding.trips if self.folding else numbers, values)
 
     def why_not(self, call: Call, numbers: Numbers) -> str:
         """For a call that `bind` refuses."""
@@ -164,7 +159,7 @@ class Program:
         if self.head and (call.is_last or self.head.reads >= MOST_READS):
             return f"Python reads the result of {self.head.line} after the step"
         values: Values = {}
-        if not self._fits(call, numbers, values):
+        if not self._fits(numbers, values):
             return "a size or a number changed"
         for fact in self._facts:
             with contextlib.suppress(NameError, KeyError, ArithmeticError, ValueError):

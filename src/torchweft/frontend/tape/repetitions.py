@@ -49,9 +49,12 @@ def repetitions(
     """`numbers` has every entry in order. No repetition overlaps another, or what is `alone`."""
     entries, taken = [*numbers], set[Entry]()
     tokens = (entry if entry in alone else signature(entry) for entry in entries)
-    for stretch in periodic_stretches(tokens, fewest):
+    # Of nested loops only one is kept, and that with more turns leaves less to unroll.
+    for stretch in sorted(periodic_stretches(tokens, fewest), key=lambda x: -len(x.turns())):
         for count in range(1, _MOST_PERIODS + 1):
-            turns = stretch._replace(period=count * stretch.period).turns()
+            # The first trip often lacks some calls, since its carries have met no weight yet.
+            period = count * stretch.period
+            turns = stretch._replace(period=period).turns((stretch.stop - stretch.start) % period)
             trips = [x for turn in turns if taken.isdisjoint(x := entries[turn.start : turn.stop])]
             runs = (x for x in (trips, trips[1:]) if len(trips) == len(turns) and len(x) >= fewest)
             if found := next(filter(None, (_analysed(run, numbers) for run in runs)), None):
@@ -70,6 +73,8 @@ def signature(entry: Entry, modes: Any = None) -> Any:
 def _analysed(trips: Sequence[Sequence[Entry]], numbers: dict[Entry, Numbers]) -> Repetition | None:
     if len({entry.modes for entry in trips[0]}) > 1:
         return None
+    if any(not isinstance(kind.layout, int) for entry in trips[-1] for kind in entry.kinds):
+        return None  # Each trip has weights of its own, so they are layers.
     found, operands = Repetition(trips), dict[int, Column]()
     for calls in zip(*trips, strict=True):
         columns = [*zip(*(call.operands for call in calls), strict=True)]

@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from torchweft.compat.attributes import version_of
 from torchweft.frontend.tape import functions, gradients, sequences
 from torchweft.frontend.tape.entries import Entry, Numbers
 from torchweft.frontend.tape.folding import Folding
@@ -23,6 +22,7 @@ from torchweft.frontend.tape.sequences import NotALoop
 from torchweft.frontend.tracing.loops import as_loop
 from torchweft.frontend.tracing.steps import Operands, Recurrence, Tensors
 from torchweft.frontend.tracing.tracer import Tracer
+from torchweft.frontend.tracing.watches import Watch
 
 FEWEST_TRIPS = 16
 """A shorter loop compiles quickly as it is, and its calls then fuse with their neighbours."""
@@ -55,8 +55,9 @@ class Rolling:
         self._folded: dict[Entry, Any] = {}
         """For the first entry of a loop that must serve any number of trips, that number."""
         self.folding: Folding | None = None
-        self.stacks: dict[int, tuple[Column, Callable[[], Tensor]]] = {}
-        """For a slot that a folded loop passes on to another: its column, and that as a tensor."""
+        self.stacks: dict[int, tuple[Column, Tensor, Watch]] = {}
+        """For a slot that a folded loop passes on to another: its column, that as a tensor, and
+        what a slice of it might share memory with in eager."""
 
     def fold(self, folding: Folding, trips: Numbers) -> None:
         """Nothing may then be traced for each trip. If something must be, the trace fails."""
@@ -117,6 +118,13 @@ class _Loop:
         self._own = {entry for trip in found.trips for entry in trip}
         self._reads = [entry for entry in found.moving if entry.results]
         self._writes = [entry for entry in found.moving if not entry.results]
+        in_place = (
+            x for x in found.body if functions.is_in_place(x.func) and x not in found.moving
+        )
+        written = {next(entry.operands, None) for entry in in_place}
+        self._totals = [slot for slot in found.invariants if slot in written]
+        """Tensors that each trip changes in place, as in `loss += ...`. They are carried."""
+        self._invariants = [slot for slot in found.invariants if slot not in written]
         self._joins: dict[Entry, tuple[Column, int, bool]] = {}
         """The later calls that stack or concatenate a whole column."""
         self._wanted = {column: self._wanted_singly(column) for column in found.made}
@@ -151,18 +159,24 @@ class _Loop:
         wanted = (slot for slots in self._wanted.values() for slot in slots)
         if tape.folding and self._is_folded and not {*tape.folding.slots}.issuperset(wanted):
             raise NotALoop
+        totals = [tape.tensors[slot] for slot in self._totals]
         operands = Operands(
-            [tape.tensors[column[0]] for column in found.carries],
+            [*(tape.tensors[column[0]] for column in found.carries), *totals],
             [*map(self._listed, found.sequences), *map(self._sliced, self._reads)],
-            [tape.tensors[slot] for slot in found.invariants],
+            [tape.tensors[slot] for slot in self._invariants],
         )
+        touched = self._touched(operands)
+        if any(sum(_share_memory(total, x) for x in touched) > 1 for total in totals):
+            raise NotALoop
         targets = [self._target(entry, operands) for entry in self._writes]
         self._target_shapes = [view.shape[1:] for view, _ in targets]
         recurrence = Recurrence(self._step, self._trips, operands)
         results = as_loop(tape.tracer, recurrence, self._is_faithful)
         if results is None:
             raise NotALoop
-        finals = dict(zip(found.carries.values(), results[0], strict=True))
+        finals = dict(zip(found.carries.values(), results[0], strict=False))
+        for total, final in zip(totals, results[0][len(finals) :], strict=True):
+            total.copy_(final)
         stacks = dict(zip(self._stacked, results[1], strict=False))
         for (view, is_reversed), stack in zip(targets, results[1][len(stacks) :], strict=True):
             view.copy_(stack.flip(0) if is_reversed else stack)
@@ -181,16 +195,16 @@ class _Loop:
                     tape.tensors[slot] = pieces[slot].clone()
         singles = [tape.tensors[slot] for slots in self._wanted.values() for slot in slots]
         tape.shortcuts |= dict.fromkeys(self._own, lambda: None)
-        whole = {x: _until_written(stacks[x], [*operands.flat, *singles]) for x in self._whole}
-        tape.stacks |= {slot: (column, whole[column]) for column in self._passed for slot in column}
-        for entry, (column, *place) in self._joins.items():
-            tape.shortcuts[entry] = functools.partial(self._join, entry, whole[column], *place)
+        watch = Watch(tape.tracer.recorder, [*touched, *singles])
+        watch.until_backward_of([*results[0], *results[1]])
+        tape.stacks |= {slot: (x, stacks[x], watch) for x in self._passed for slot in x}
+        for entry, (column, *_) in self._joins.items():
+            tape.shortcuts[entry] = functools.partial(self._join, entry, stacks[column], watch)
 
-    def _join(
-        self, entry: Entry, stack: Callable[[], Tensor], start: int, is_reversed: Any
-    ) -> None:
-        args, kwargs = self._tape.arguments(entry)
-        ordered = stack().flip(0) if is_reversed else stack()
+    def _join(self, entry: Entry, stack: Tensor, watch: Watch) -> None:
+        watch.require_no_write()
+        (args, kwargs), (_, start, is_reversed) = self._tape.arguments(entry), self._joins[entry]
+        ordered = stack.flip(0) if is_reversed else stack
         place = slice(start, start + len(self._found.trips))
         entry.store(
             sequences.joined(entry.func, ordered, place, *args, **kwargs), self._tape.tensors
@@ -202,9 +216,10 @@ class _Loop:
             return tape.tensors[column[0]]
         maker, modes = tape.unbound.get(column[0]), self._found.body[0].modes
         if self._is_folded and column[0] in tape.stacks:
-            made, stack = tape.stacks[column[0]]
+            made, stack, watch = tape.stacks[column[0]]
+            watch.require_no_write()
             places = {slot: n for n, slot in enumerate(made)}
-            found = sequences.along(stack(), 0, [*map(places.__getitem__, column)], self._trips)
+            found = sequences.along(stack, 0, [*map(places.__getitem__, column)], self._trips)
         elif maker and maker.modes == modes and all(slot in maker.results for slot in column):
             places = {slot: n for n, slot in enumerate(maker.results)}
             whole = tape.unbound_tensor(maker)
@@ -236,26 +251,35 @@ class _Loop:
         calls = map(self._tape.arguments, self._found.moving[entry])
         return self._stack([entry.func(*args, **kwargs) for args, kwargs in calls])
 
-    def _target(self, entry: Entry, operands: Operands) -> tuple[Tensor, bool]:
-        """Its writes can wait until the loop ends if the loop touches that memory nowhere else."""
-        tensors, found = self._tape.tensors, self._view(entry)
-        others = [next(x.operands) for x in self._found.moving if x is not entry]
+    def _touched(self, operands: Operands, but: Entry | None = None) -> list[Tensor]:
+        """The operands, and what those that are copies were made from."""
+        slots = [next(x.operands) for x in self._found.moving if x is not but]
         for column in self._found.sequences:
             is_view = column[0] in self._tape.unbound
-            others += column[-1:] * is_view if self._is_folded else column
-        touched = [*operands.flat, *map(tensors.__getitem__, others)]
-        if not found or any(x is None or _share_memory(found[0], x) for x in touched):
+            slots += column[-1:] * is_view if self._is_folded else column
+        touched = [*operands.flat, *map(self._tape.tensors.__getitem__, slots)]
+        if any(x is None for x in touched):
+            raise NotALoop
+        return touched
+
+    def _target(self, entry: Entry, operands: Operands) -> tuple[Tensor, bool]:
+        """Its writes can wait until the loop ends if the loop touches that memory nowhere else."""
+        found = self._view(entry)
+        if not found or any(_share_memory(found[0], x) for x in self._touched(operands, entry)):
             raise NotALoop
         return found
 
     def _step(self, carries: Tensors, slices: Tensors, invariants: Tensors) -> Any:
         tape, found, written = self._tape, self._found, []
         given = [
-            *(x[1] for x in (*found.carries, *found.sequences)),
+            *(x[1] for x in found.carries),
+            *self._totals,
+            *(x[1] for x in found.sequences),
             *(x.results[0] for x in self._reads),
         ]
         tensors: Any = defaultdict(lambda: None, zip(given, [*carries, *slices], strict=True))
-        tensors.update(zip(found.invariants, invariants, strict=True))
+        tensors.update(zip(self._invariants, invariants, strict=True))
+        tensors.update({slot: tensors[slot].clone() for slot in self._totals})
         for entry in (entry for entry in found.body if entry not in self._reads):
             tape.tracer.move_to(entry.line)
             args, kwargs = tape.arguments(entry, tensors)
@@ -267,15 +291,19 @@ class _Loop:
             except Exception as error:  # The call says so itself when it is traced in its place.
                 raise NotALoop from error
         outputs = [tensors[column[1]] for column in self._stacked]
-        return [tensors[column[1]] for column in found.carries.values()], outputs + written
+        following = [*(column[1] for column in found.carries.values()), *self._totals]
+        return [*map(tensors.__getitem__, following)], outputs + written
 
     def _is_faithful(self, inputs: Operands, carries: Tensors, outputs: Tensors) -> bool:
         """Whether nothing that follows can tell the scan from the calls, given one traced trip."""
-        values = dict(
-            zip([*self._found.carries.values(), *self._stacked], [*carries, *outputs], strict=False)
-        )
+        totals = [(slot,) for slot in self._totals]
+        columns = [*self._found.carries.values(), *totals, *self._stacked]
+        values = dict(zip(columns, [*carries, *outputs], strict=False))
+        if any(sum(_share_memory(values[x], y) for y in (*carries, *outputs)) > 1 for x in totals):
+            return False
+        wanted = self._wanted | {column: [*column] for column in totals}
         written = outputs[len(self._stacked) :]
-        singles = [values[column] for column, slots in self._wanted.items() if slots]
+        singles = [values[column] for column, slots in wanted.items() if slots]
         leaving = [*singles, *map(values.__getitem__, self._whole), *written]
         if [x.shape for x in written] != self._target_shapes:
             return False
@@ -285,9 +313,7 @@ class _Loop:
             _share_memory(x, y) for n, x in enumerate(singles) for y in (*singles[:n], *inputs.flat)
         ):
             return False
-        trained = {
-            c: slots for c, slots in self._wanted.items() if slots and values[c].requires_grad
-        }
+        trained = {c: slots for c, slots in wanted.items() if slots and values[c].requires_grad}
         following = dict(zip(inputs.carries, carries, strict=True))
         sources = [_sources(x, following) for x in leaving if x.requires_grad]
         return self._has_same_gradients(sources, {*inputs.carries}, [*trained.values()])
@@ -308,18 +334,6 @@ class _Loop:
             return True
         # With the backward in another program, a result with no gradient would get zeros.
         return slots.isdisjoint(tape.kept) and all(x == sources[0] for x in sources)
-
-
-def _until_written(stack: Tensor, shared: Tensors) -> Callable[[], Tensor]:
-    """In eager, a slice of the stack might share memory with one of `shared`."""
-    versions = [*map(version_of, shared)]
-
-    def checked() -> Tensor:
-        if [*map(version_of, shared)] != versions:
-            raise RuntimeError("a tensor of a loop is written to before its steps are used")
-        return stack
-
-    return checked
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:

@@ -34,6 +34,7 @@ from torchweft.frontend.tape.scalars import Formula, Scalars
 from torchweft.frontend.tape.symbols import Symbols
 from torchweft.frontend.tracing.fake_mode import new_fake_mode
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
+from torchweft.frontend.tracing.watches import Overwritten
 from torchweft.ir.index import dense_strides
 
 _LEAF = "a tensor that needs a gradient is made here, and a cut comes before its backward"
@@ -53,6 +54,7 @@ class Call(NamedTuple):
     is_last: bool = False
     """Whether they leave the session, which then cannot see whose gradient is asked for."""
     finds_loops: bool = True
+    """And repeated layers."""
     member: Member | None = None
     """Set if the program is to serve the tape's whole family."""
 
@@ -144,7 +146,9 @@ class TapeFunction:
     def description(self) -> Any:
         """All that a trace reads of the tape."""
         entries = [(entry.key, entry.outcome, Line(entry.line)) for entry in self.entries]
-        choices = self._is_last, self._finds_loops, self._head, self.trips
+        loops = self.folding.loops if self.folding else ()
+        folded = [(self.entries.index(x.body[0]), len(x.body), len(x.trips)) for x in loops]
+        choices = self._is_last, self._finds_loops, self._head, folded, self.trips
         return entries, self.numbers, self._symbols, self.outputs, choices
 
     def trace(self, tensors: Sequence[Any], options: Options, record: GraphRecord) -> Traced:
@@ -155,7 +159,11 @@ class TapeFunction:
         arguments = [*self._examples(fake_mode), *map(Argument, self._symbols)]
         with warnings.catch_warnings(action="ignore"):  # The first sight has shown them.
             return trace(
-                functools.partial(self, copies=True), arguments, tracer, record, is_step=True
+                functools.partial(self, copies=self._finds_loops),
+                arguments,
+                tracer,
+                record,
+                is_step=True,
             )
 
     def findings(self) -> Findings:
@@ -261,7 +269,7 @@ class TapeFunction:
                 announce,
                 lambda entry: rolling(entry) or layers(entry),
             )
-        except WeftError:
+        except (WeftError, Overwritten):
             raise
         except Exception as error:
             raise EntryFails(current, str(error).partition("\n")[0].rstrip(".")) from error

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from torchweft.core.graph import Body, TensorType
 from torchweft.frontend.tracing.effects import tensor_nodes
 from torchweft.frontend.tracing.recorder import Recorder
 from torchweft.frontend.tracing.steps import Recurrence, Tensors, unrolled
+from torchweft.frontend.tracing.watches import Watch
 from torchweft.graph.loop_partition import JointBody
 from torchweft.lowering.sizes import Sizes
 
@@ -33,6 +36,7 @@ def record_scan(
     recorder.draws += draws and draws * recurrence.trips
     results = _Differentiable.apply(loop, *recurrence.operands.flat)
     copies = [x.clone() for x in results]  # The caller may write to them.
+    Watch(recorder, [*recurrence.operands.flat, *copies]).until_backward_of(results)
     return copies[: joint.carries], copies[joint.carries :]
 
 
@@ -45,20 +49,72 @@ class _Loop:
         self._autocasts, self._first_stream = Autocasts.now(), recorder.draws
 
     def forward(self) -> list[Tensor]:
-        return self._record(self.joint.forward(), *self._nodes)
+        return self._record(self.joint.forward(), self._recurrence.trips, *self._nodes)
 
     def backward(self, tangents: dict[int, Tensor], saved: Tensors) -> dict[int | None, Tensor]:
         """Both tables go by place: among the results, and among the operands."""
-        reverse, initial = self.joint.reverse([*tangents]), self._recurrence.operands.carries
+        joint, trips, pieces = self.joint, self._recurrence.trips, []
+        while True:  # Like eager, it leaves out what only an unused last carry was made from.
+            is_peeled = len(pieces) < joint.carries and not joint.is_safe_with_zeros([*tangents])
+            count = 1 if is_peeled else trips
+            start = self._recurrence.trips - trips if joint.is_reversed else trips - count
+            pieces.append(found := self._reverse(tangents, saved, start, count, is_peeled))
+            tangents = {n: x for n, x in tangents.items() if n >= joint.carries}
+            tangents |= {n: found[n] for n in range(joint.carries) if n in found}
+            if not is_peeled or (trips := trips - 1) == 0:
+                return self._joined(pieces, count)
+
+    def _reverse(
+        self, tangents: dict[int, Tensor], saved: Tensors, start: Any, count: Any, is_one: bool
+    ) -> dict[int | None, Tensor]:
+        """Over `count` trips from `start`."""
+        if not tangents:
+            return {}
+        reverse, initial = (
+            self.joint.reverse([*tangents], is_one),
+            self._recurrence.operands.carries,
+        )
         carries = [
             tangents[n] if n in tangents else torch.zeros_like(initial[n]) for n in reverse.carried
         ]
-        sequences = [
-            *self._read([*(tangents[n] for n in reverse.tangents), *saved]),
-            *self._nodes[1],
-        ]
-        results = self._record(reverse.body, self._read(carries), sequences, self._nodes[2])
+        whole = [*self._read([*(tangents[n] for n in reverse.tangents), *saved]), *self._nodes[1]]
+        sequences = (
+            whole
+            if count is self._recurrence.trips
+            else [self._part(x, start, count) for x in whole]
+        )
+        results = self._record(reverse.body, count, self._read(carries), sequences, self._nodes[2])
         return dict(zip(reverse.gradients, results, strict=True))
+
+    def _part(self, sequence: Node, start: Any, count: Any) -> Node:
+        kind = replace(sequence.meta["type"], shape=(count, *sequence.meta["type"].shape[1:]))
+        part = self._recorder.emit(
+            torch.ops.aten.slice.Tensor, (sequence, 0, start, start + count), kind
+        )
+        part.meta["view"] = True
+        return part
+
+    def _joined(
+        self, pieces: list[dict[int | None, Tensor]], last: Any
+    ) -> dict[int | None, Tensor]:
+        """The gradients from single trips, and then from the `last` ones together."""
+        joint, flat = self.joint, self._recurrence.operands.flat
+        if len(pieces) == 1:
+            return pieces[0]
+        found: dict[int | None, Tensor] = {
+            n: pieces[-1][n] for n in range(joint.carries) if n in pieces[-1]
+        }
+        for n in (n for n in range(joint.carries, len(flat)) if any(n in x for x in pieces)):
+            if n >= joint.carries + joint.sequences:
+                found[n] = functools.reduce(torch.add, (x[n] for x in pieces if n in x))
+                continue
+            shapes = ((count, *flat[n].shape[1:]) for count in [*[1] * (len(pieces) - 1), last])
+            parts = [
+                x[n] if n in x else flat[n].new_zeros(shape)
+                for x, shape in zip(pieces, shapes, strict=True)
+            ]
+            found[n] = torch.cat(parts if joint.is_reversed else parts[::-1])
+        return found
 
     def differentiable_backward(self, tangents: dict[int, Tensor]) -> dict[int | None, Tensor]:
         """For a higher derivative the steps run again, unrolled, with the same random numbers."""
@@ -86,7 +142,7 @@ class _Loop:
         with self._unrecorded():
             return [self._recorder.storages.read(self._recorder.fake_of(x)) for x in tensors]
 
-    def _record(self, body: Body, carries: Nodes, *others: Nodes) -> list[Tensor]:
+    def _record(self, body: Body, trips: Any, carries: Nodes, *others: Nodes) -> list[Tensor]:
         """An operand that the body does not read is left out, or a backward would keep it."""
         recorder, inputs = self._recorder, iter(aten_graph.placeholders(body.graph)[len(carries) :])
         tags = {key: value for key, value in recorder.tags().items() if key != "line"}
@@ -98,14 +154,14 @@ class _Loop:
             if not node.users:
                 body.graph.erase_node(node)
         with self._unrecorded():
-            results = [*self._empty_results(body, len(carries))]
-        arguments = body, self._recurrence.trips, carries, *used
+            results = [*self._empty_results(body, trips, len(carries))]
+        arguments = body, trips, carries, *used
         loop = recorder.emit(aten_graph.scan, arguments, (*map(TensorType.of, results),))
         for result, node in zip(results, tensor_nodes(recorder.emit, loop), strict=True):
             recorder.storages.define(result, node)
         return results
 
-    def _empty_results(self, body: Body, carries: int) -> Iterator[Tensor]:
+    def _empty_results(self, body: Body, trips: Any, carries: int) -> Iterator[Tensor]:
         env = self._recorder.fake_mode.shape_env
 
         def live(size: Any) -> Any:
@@ -117,7 +173,7 @@ class _Loop:
 
         for n, node in enumerate(aten_graph.outputs(body.graph)):
             kind, is_stacked = node.meta["type"], carries <= n < carries + body.stacked
-            shape = [self._recurrence.trips] * is_stacked + [*map(live, kind.shape)]
+            shape = [trips] * is_stacked + [*map(live, kind.shape)]
             yield torch.empty(shape, dtype=kind.dtype, device=kind.device)
 
 

@@ -25,6 +25,7 @@ from torchweft.core.symbolic import first_spelling, frozen
 from torchweft.frontend.tracing.aliasing import geometry
 from torchweft.frontend.tracing.recorder import Recorder
 from torchweft.frontend.tracing.tracer import Tracer, reach_of
+from torchweft.frontend.tracing.watches import Watch
 
 FEWEST_CALLS = 3
 """Fewer are quicker to trace one by one."""
@@ -215,7 +216,9 @@ class _Template:
             args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
             if node.target is aten_graph.uniform:
                 args = cast(int, args[0]) + streams, *args[1:]
-            own = {key: node.meta[key] for key in ("line", "type", "view") if key in node.meta}
+            own: dict[str, Any] = {
+                key: node.meta[key] for key in ("line", "type", "view") if key in node.meta
+            }
             if "checkpoint" in node.meta:
                 own["checkpoint"] = checkpoints[node.meta["checkpoint"]]
             copies[node] = self._outer.add(node.target, args, kwargs, tags | own)
@@ -252,7 +255,8 @@ class _Call(torch.autograd.Function):
         pairs = zip((*operands, *results), template.is_saved, strict=True)
         with _unrecorded(template._outer):
             inner = torch.empty(())  # For all that is saved inside.
-        ctx.save_for_backward(inner, *(x for x, is_saved in pairs if is_saved))
+        ctx.save_for_backward(inner, *(saved := [x for x, is_saved in pairs if is_saved]))
+        ctx.watch = Watch(template._outer, saved)
         pairs = zip(results, template.is_trained, strict=True)
         ctx.mark_non_differentiable(*(x for x, is_trained in pairs if not is_trained))
         ctx.set_materialize_grads(False)
@@ -260,4 +264,5 @@ class _Call(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Any) -> Any:
+        ctx.watch.require_no_hidden_write()
         return None, None, None, *ctx.template.backward(tangents, ctx.copies)
