@@ -53,7 +53,8 @@ class _Loop:
 
     def backward(self, tangents: dict[int, Tensor], saved: Tensors) -> dict[int | None, Tensor]:
         """Both tables go by place: among the results, and among the operands."""
-        joint, trips, pieces = self.joint, self._recurrence.trips, []
+        joint, trips = self.joint, self._recurrence.trips
+        pieces: list[dict[int | None, Tensor]] = []
         while True:  # Like eager, it leaves out what only an unused last carry was made from.
             is_peeled = len(pieces) < joint.carries and not joint.is_safe_with_zeros([*tangents])
             count = 1 if is_peeled else trips
