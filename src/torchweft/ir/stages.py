@@ -292,7 +292,7 @@ class Region:
     origin: Origin
     body: TensorProgram
     operands: tuple[Stage, ...]
-    results: tuple[Passed, ...]
+    results: tuple[Stage, ...]
     nodes: Mapping[Any, Any]
     """For each node that the body was lowered from, this region's own."""
     keys: Mapping[Any, Any]

@@ -166,7 +166,7 @@ class _Lowering:
             self._bodies[region.form] = region, _Lowering(self.builder.nested())._body(region)
         b, (first, body) = self.builder, self._bodies[region.form]
         operands = tuple(map(self._in_any_layout, region.operands))
-        results = tuple(map(self._passed, region.results))
+        results = tuple(map(self._result, region.results, body.outputs))
         nodes = zip((*first.operands, *first.nodes), (*region.operands, *region.nodes), strict=True)
         streams = zip(first.streams, region.streams, strict=True)
         keys = {SEED + theirs: SEED + ours for theirs, ours in streams}
@@ -185,6 +185,10 @@ class _Lowering:
         )
         values = {node: x for node, x in self.values().items() if node not in region.operands}
         return TensorProgram(inputs, (*self.builder.steps,), outputs, 0, values)
+
+    def _result(self, node: Node, inside: Stage) -> Stage:
+        """A tensor that PyTorch has made stays one, which an output need not copy."""
+        return self.placeholder(node, None) if isinstance(inside, InMemory) else self._passed(node)
 
     def _passed(self, node: Node) -> Passed:
         self._enter(node)
