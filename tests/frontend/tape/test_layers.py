@@ -155,12 +155,12 @@ def pytorch_runs_an_operator(net, x):
 
 QUICK = [
     hidden_states_are_kept,
-    statistics_are_updated,
-    a_number_differs_in_each_layer,
     the_wiring_differs_in_one_layer,
 ]
 OTHERS = [
     plain,
+    statistics_are_updated,
+    a_number_differs_in_each_layer,
     one_block_again_and_again,
     a_loss_of_each_weight,
     a_shared_operand_is_trained,
@@ -262,6 +262,7 @@ def test_checkpoints_lower_the_peak_of_a_residual_chain(is_cut):
     assert peak_bytes(functools.partial(checkpoint, use_reentrant=False)) < plainly / 2
 
 
+@pytest.mark.long
 def test_a_weight_whose_count_lags_is_updated_by_its_own_count():
     def story(job):
         job.train(1)
@@ -332,6 +333,7 @@ def test_check_sees_inside_every_layer():
     assert torchweft.check(job.run, torch.randn(5, 3))
 
 
+@pytest.mark.long
 def test_indices_are_checked_in_the_one_layer_that_needs_it():
     def forward(x, given):
         sorted_places = [x[:, n].sort().indices for n in range(WIDTH)]

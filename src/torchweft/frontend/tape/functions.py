@@ -93,7 +93,7 @@ def _operands_written(func: Any) -> slice:
 
 def is_in_place(func: Any) -> bool:
     """Whether it writes its first operand, and no other."""
-    return _operands_written(func) == slice(1)
+    return _operands_written(func) == slice(1) and func is not Tensor.requires_grad_
 
 
 def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:

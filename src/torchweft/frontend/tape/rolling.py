@@ -118,10 +118,8 @@ class _Loop:
         self._own = {entry for trip in found.trips for entry in trip}
         self._reads = [entry for entry in found.moving if entry.results]
         self._writes = [entry for entry in found.moving if not entry.results]
-        in_place = (
-            x for x in found.body if functions.is_in_place(x.func) and x not in found.moving
-        )
-        written = {next(entry.operands, None) for entry in in_place}
+        fixed = (entry for entry in found.body if entry not in found.moving)
+        written = {next(x.operands, None) for x in fixed if functions.is_in_place(x.func)}
         self._totals = [slot for slot in found.invariants if slot in written]
         """Tensors that each trip changes in place, as in `loss += ...`. They are carried."""
         self._invariants = [slot for slot in found.invariants if slot not in written]

@@ -25,7 +25,10 @@ from torchweft.frontend.tracing.watches import Watch
 from torchweft.graph.loop_partition import JointBody
 from torchweft.lowering.sizes import Sizes
 
+aten = torch.ops.aten
 Nodes = Sequence[Node]
+Gradients = dict[int | None, Tensor]
+"""By place among the operands."""
 
 
 def record_scan(
@@ -51,10 +54,10 @@ class _Loop:
     def forward(self) -> list[Tensor]:
         return self._record(self.joint.forward(), self._recurrence.trips, *self._nodes)
 
-    def backward(self, tangents: dict[int, Tensor], saved: Tensors) -> dict[int | None, Tensor]:
-        """Both tables go by place: among the results, and among the operands."""
+    def backward(self, tangents: dict[int, Tensor], saved: Tensors) -> Gradients:
+        """The tangents go by place among the results."""
         joint, trips = self.joint, self._recurrence.trips
-        pieces: list[dict[int | None, Tensor]] = []
+        pieces: list[Gradients] = []
         while True:  # Like eager, it leaves out what only an unused last carry was made from.
             is_peeled = len(pieces) < joint.carries and not joint.is_safe_with_zeros([*tangents])
             count = 1 if is_peeled else trips
@@ -67,44 +70,34 @@ class _Loop:
 
     def _reverse(
         self, tangents: dict[int, Tensor], saved: Tensors, start: Any, count: Any, is_one: bool
-    ) -> dict[int | None, Tensor]:
+    ) -> Gradients:
         """Over `count` trips from `start`."""
         if not tangents:
             return {}
-        reverse, initial = (
-            self.joint.reverse([*tangents], is_one),
-            self._recurrence.operands.carries,
-        )
+        reverse = self.joint.reverse([*tangents], is_one)
+        initial = self._recurrence.operands.carries
         carries = [
             tangents[n] if n in tangents else torch.zeros_like(initial[n]) for n in reverse.carried
         ]
-        whole = [*self._read([*(tangents[n] for n in reverse.tangents), *saved]), *self._nodes[1]]
-        sequences = (
-            whole
-            if count is self._recurrence.trips
-            else [self._part(x, start, count) for x in whole]
-        )
+        stacks = [*(tangents[n] for n in reverse.tangents), *saved]
+        sequences = [*self._read(stacks), *self._nodes[1]]
+        if count is not self._recurrence.trips:
+            sequences = [self._part(sequence, start, count) for sequence in sequences]
         results = self._record(reverse.body, count, self._read(carries), sequences, self._nodes[2])
         return dict(zip(reverse.gradients, results, strict=True))
 
     def _part(self, sequence: Node, start: Any, count: Any) -> Node:
         kind = replace(sequence.meta["type"], shape=(count, *sequence.meta["type"].shape[1:]))
-        part = self._recorder.emit(
-            torch.ops.aten.slice.Tensor, (sequence, 0, start, start + count), kind
-        )
+        part = self._recorder.emit(aten.slice.Tensor, (sequence, 0, start, start + count), kind)
         part.meta["view"] = True
         return part
 
-    def _joined(
-        self, pieces: list[dict[int | None, Tensor]], last: Any
-    ) -> dict[int | None, Tensor]:
+    def _joined(self, pieces: list[Gradients], last: Any) -> Gradients:
         """The gradients from single trips, and then from the `last` ones together."""
         joint, flat = self.joint, self._recurrence.operands.flat
         if len(pieces) == 1:
             return pieces[0]
-        found: dict[int | None, Tensor] = {
-            n: pieces[-1][n] for n in range(joint.carries) if n in pieces[-1]
-        }
+        found: Gradients = {n: pieces[-1][n] for n in range(joint.carries) if n in pieces[-1]}
         for n in (n for n in range(joint.carries, len(flat)) if any(n in x for x in pieces)):
             if n >= joint.carries + joint.sequences:
                 found[n] = functools.reduce(torch.add, (x[n] for x in pieces if n in x))
@@ -117,7 +110,7 @@ class _Loop:
             found[n] = torch.cat(parts if joint.is_reversed else parts[::-1])
         return found
 
-    def differentiable_backward(self, tangents: dict[int, Tensor]) -> dict[int | None, Tensor]:
+    def differentiable_backward(self, tangents: dict[int, Tensor]) -> Gradients:
         """For a higher derivative the steps run again, unrolled, with the same random numbers."""
         recorder, operands = self._recorder, self._recurrence.operands
         if [*map(version_of, operands.flat)] != self._versions:
